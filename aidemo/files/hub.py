@@ -61,13 +61,34 @@ def locate(
     name = parse(model)
     if name.path:
         return pick_in_folder(name) if name.quant and name.path.is_dir() else name.path
-    hub = chosen_hub(name.site)
-    source: Source = (
-        ModelScope(name.repo, name.revision)
-        if hub == "modelscope"
-        else HuggingFace(name.repo, name.revision, hub, _token_for(hub))
-    )
+    source = _source(name)
     return _cached(name, source) or _download(name, source, check_type)
+
+
+def offers_gguf(name: ModelName, ask_hub: bool = True) -> bool:
+    """Whether `locate` would give a GGUF file and not a folder. Nothing is downloaded.
+
+    It raises what `locate` would: for a model that is missing, gated or out of reach.
+    """
+    if name.path:
+        return not name.path.is_dir() or not pick_in_folder(name).is_dir()
+    source = _source(name)
+    if cached := _cached(name, source):
+        return not cached.is_dir()
+    if not ask_hub:
+        raise FileNotFoundError(f"{name.repo} has not been downloaded.")
+    listing = _list_in_time(source)
+    weights = choose(name, listing.files)[-1]
+    with _explained(source):  # a gated repository lists its files, and refuses only to send them
+        source.describe(listing.version, weights)
+    return is_gguf(weights)
+
+
+def _source(name: ModelName) -> Source:
+    hub = chosen_hub(name.site)
+    if hub == "modelscope":
+        return ModelScope(name.repo, name.revision)
+    return HuggingFace(name.repo, name.revision, hub, _token_for(hub))
 
 
 def _token_for(hub: str) -> str | bool | None:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from aidemo.files.gguf import SHARD, shard_names
 
@@ -37,6 +37,18 @@ class ModelName:
     file: str = ""
     revision: str = ""  # empty for the hub's main branch
     site: str = ""  # where a pasted URL points
+
+    def __str__(self) -> str:
+        """A clean spelling, which `parse` reads as the same model from any working folder."""
+        if self.path:
+            parts = [str(self.path.absolute())]
+        elif self.site:
+            parts = [self.site, self.repo, "tree", quote(self.revision or "main", safe="")]
+            parts.append(quote(self.file))
+        else:
+            parts = [self.repo, self.file]
+        text = "/".join(part for part in parts if part)
+        return f"{text}:{self.quant}" if self.quant else text
 
 
 def parse(model: str | os.PathLike[str]) -> ModelName:
