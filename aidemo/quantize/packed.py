@@ -8,13 +8,13 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from aidemo.files.words import say
 from aidemo.machine.extras import require
 from aidemo.machine.resources import usable_cpus
 from aidemo.quantize.child import progress_bar, run_step
@@ -27,6 +27,11 @@ GROUP_SIZES = (128, 64, 32, 16)
 # and runs each layer twenty times over the text.
 CALIBRATION_TOKENS = {"gptq": 8192, "awq": 2048, "rtn": 0}
 WINDOW = 256  # tokens in one calibration sample
+# The kernels that are made of PyTorch's or Triton's own operations.
+READY_KERNELS = (
+    *("gptq_triton", "gptq_torch_aten", "gptq_torch_fused", "gptq_torch"),
+    *("awq_torch_aten", "awq_torch_fused", "awq_torch"),
+)
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ def _pack(**arguments: Any) -> None:
 
 @contextmanager
 def quiet_gptqmodel(workspace: Path | None = None) -> Iterator[None]:
-    """Import gptqmodel, and use it or load a GPTQ or AWQ model without its banner and log.
+    """Import gptqmodel, and use it or load a GPTQ or AWQ model with no log and no long compile.
 
     Quantizing leaves a logs/ folder in the working folder: give a `workspace` to run in.
     """
@@ -109,16 +114,52 @@ def quiet_gptqmodel(workspace: Path | None = None) -> Iterator[None]:
     # gptqmodel takes half the CPUs for its pool and then asks that pool for two workers,
     # which fails on a 2-CPU machine such as free Colab.
     os.environ.setdefault("GPTQMODEL_CPU_WORKERS", str(min(max(usable_cpus() // 2, 2), 12)))
-    os.environ.setdefault("GPTQMODEL_DISABLE_PACK_EXT", "1")  # A long compile, to save seconds.
-    before = Path.cwd()
+    # Quantizing would compile these two as well, for minutes, to save seconds.
+    os.environ.setdefault("GPTQMODEL_DISABLE_PACK_EXT", "1")
+    os.environ.setdefault("GPTQMODEL_DISABLE_GPTQ_CUDA", "1")
+    compiled, before = _wants_compiled_kernels(), Path.cwd()
     with redirect_stdout(io.StringIO()):
         _import_quietly()
-        _skip_compiled_cpu_kernels()
+    with ExitStack() as stack:
+        if compiled:
+            say("AIDEMO_KERNELS=compiled: the first load compiles a kernel, which takes minutes.")
+        else:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(_only_ready_kernels())
+        stack.callback(os.chdir, before)
         os.chdir(workspace or before)
-        try:
-            yield
-        finally:
-            os.chdir(before)
+        yield
+
+
+def _wants_compiled_kernels() -> bool:
+    kernels = os.environ.get("AIDEMO_KERNELS", "").strip().lower() or "ready"
+    if kernels not in ("ready", "compiled"):
+        raise ValueError(f"AIDEMO_KERNELS is ready or compiled, not {kernels!r}.")
+    return kernels == "compiled"
+
+
+@contextmanager
+def _only_ready_kernels() -> Iterator[None]:
+    """Shorten the list from which gptqmodel takes the first kernel that suits model and device.
+
+    On a GPU that list starts with Marlin and ExLlamaV2, which need nvcc and minutes.
+    """
+    from gptqmodel.utils import importer
+
+    everything = importer.AUTO_BACKEND_KERNEL_MAPPING  # by method, then by file format
+    importer.AUTO_BACKEND_KERNEL_MAPPING = {
+        method: {form: _ready(kernels) for form, kernels in formats.items()}
+        for method, formats in everything.items()
+    }
+    try:
+        yield
+    finally:
+        importer.AUTO_BACKEND_KERNEL_MAPPING = everything
+
+
+def _ready(kernels: dict[Any, Any]) -> dict[Any, Any]:
+    """A format that only compiled kernels can read, such as Marlin's own, keeps them."""
+    return {name: each for name, each in kernels.items() if name.value in READY_KERNELS} or kernels
 
 
 @cache
@@ -142,12 +183,3 @@ def _import_quietly() -> None:
     logging.getLogger("transformers.modeling_utils").addFilter(
         lambda record: "`loss_type=None`" not in record.getMessage()
     )
-
-
-def _skip_compiled_cpu_kernels() -> None:
-    """On a CPU with AVX-512, the first load compiles for a minute. PyTorch's kernel is as fast."""
-    for name in ("torch_cpu_avx512", "torch_cpu_avx512_awq"):
-        with suppress(ImportError):  # Not every release has them.
-            vars(import_module(f"gptqmodel.nn_modules.qlinear.{name}")).update(
-                has_avx512_bf16=lambda: False
-            )
