@@ -7,13 +7,16 @@ EDITION = en
 SOLUTIONS = yes
 BRANCH = main
 PRESET =
+MODEL =
 LESSON =
+WHEEL =
 URL =
 ARGS =
 
 ifeq ($(ENV),venv)
 PY := $(CURDIR)/.venv/bin/python
 BIN := $(CURDIR)/.venv/bin
+VENV := .venv/bin/pip
 READY := .venv/.ready
 else ifeq ($(ENV),active)
 PY := $(shell $(PYTHON) -c "import sys; print(sys.executable)")
@@ -27,66 +30,73 @@ endif
 export PATH := $(BIN):$(PATH)
 export JUPYTER_PREFER_ENV_PATH := 1
 RUN := "$(PY)" -m
+FOLDER := notebooks$(if $(filter zh,$(EDITION)),/zh)
 
-.PHONY: help setup lab execute test test-slow validate refresh store translate confirm \
-	offline bundle url bench
+.PHONY: help setup lab execute test test-slow rehearse gpu-check validate refresh store translate \
+	confirm offline bundle url bench
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
 	@echo
-	@echo "Each target sets up .venv first. ENV=active uses the active environment instead."
+	@echo "Each target installs what it needs into .venv. ENV=active uses the active environment instead."
 	@echo "LESSON=03 or LESSON=03,04 narrows a target. ARGS goes to pytest, JupyterLab or the benchmarks."
 
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
 # The package goes in bare, so that it can choose the engine before pip would compile a CPU one.
-$(READY): pyproject.toml
-ifeq ($(ENV),venv)
-	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-endif
+$(READY)-lab $(READY)-dev: $(READY)-%: pyproject.toml | $(VENV)
 	$(RUN) pip install --quiet --no-deps -e .
-	"$(PY)" -c "import aidemo; aidemo.setup('dev')"
+	"$(PY)" -c "import aidemo; aidemo.setup('$*')"
 	@mkdir -p $(@D) && touch $@
 
-setup: $(READY) ## Install everything, with the llama.cpp that fits this machine
+setup: $(READY)-dev ## Install everything, with the llama.cpp that fits this machine
 
-lab: $(READY) ## Open the lessons in JupyterLab
-	$(RUN) jupyterlab $(ARGS)
+lab: $(READY)-lab ## Open lesson 00 in JupyterLab; each lesson installs what it needs (EDITION=zh)
+	$(RUN) jupyterlab --LabApp.default_url=/lab/tree/$(FOLDER)/00_first_chat.ipynb $(ARGS)
 
-execute: $(READY) ## Run the lessons into build/executed/ (LESSON= PRESET= EDITION=zh)
-	$(RUN) tools.execute --lesson "$(LESSON)" --preset "$(PRESET)" --edition "$(EDITION)"
+execute: $(READY)-dev ## Run the lessons into build/executed/ (LESSON= PRESET= MODEL= EDITION=zh)
+	$(RUN) tools.execute --lesson "$(LESSON)" --preset "$(PRESET)" --model "$(MODEL)" --edition "$(EDITION)"
 
-test: $(READY) ## Lint, types, import rules and the quick tests
+test: $(READY)-dev ## Lint, types, import rules and the quick tests
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	"$(BIN)/lint-imports"
-	$(RUN) pytest -q -m "not slow" $(ARGS)
+	$(RUN) pytest -q -m "not slow and not rehearsal" $(ARGS)
 
-test-slow: $(READY) ## Tests that quantize a whole model, build an environment or drive a browser
+test-slow: $(READY)-dev ## Tests that quantize a whole model, build an environment or drive a browser
 	$(RUN) pytest -q -m slow $(ARGS)
 
-validate: $(READY) ## Compare the lessons with their stored outputs, through nbval (LESSON=)
+rehearse: $(READY)-dev ## Run the lessons as on Colab and AutoDL, on Qwen's layout and on Granite
+	$(RUN) pytest -q -m rehearsal $(ARGS)
+
+gpu-check: | $(VENV) ## Prove and time this machine's NVIDIA GPU, and write a report (WHEEL= MODEL=)
+	$(RUN) tools.gpu_check --wheel "$(WHEEL)" --model "$(MODEL)" $(ARGS)
+
+validate: $(READY)-dev ## Compare the lessons with their stored outputs, through nbval (LESSON=)
 	$(RUN) tools.validate --lesson "$(LESSON)"
 
-refresh: $(READY) ## Run the lessons and store their outputs in both editions (LESSON=)
+refresh: $(READY)-dev ## Run the lessons and store their outputs in both editions (LESSON=)
 	$(RUN) tools.refresh --lesson "$(LESSON)"
 
-store: $(READY) ## Store the outputs of the last `make execute`, without running again (LESSON=)
+store: $(READY)-dev ## Store the outputs of the last `make execute`, without running again (LESSON=)
 	$(RUN) tools.refresh --lesson "$(LESSON)" --last-run
 
-translate: $(READY) ## Copy code and outputs to the Chinese edition; list the prose to revise
+translate: $(READY)-dev ## Copy code and outputs to the Chinese edition; list the prose to revise
 	$(RUN) tools.translate --lesson "$(LESSON)"
 
-confirm: $(READY) ## Record that the Chinese prose has been revised (LESSON=)
+confirm: $(READY)-dev ## Record that the Chinese prose has been revised (LESSON=)
 	$(RUN) tools.translate --lesson "$(LESSON)" --confirm
 
-offline: $(READY) ## Download and make all that the lessons need, to run with no network (PRESET=)
-	$(RUN) tools.offline --preset "$(PRESET)"
+offline: $(READY)-dev ## Download and make all that the lessons need, to run with no network (PRESET= EDITION=zh)
+	$(RUN) tools.offline --preset "$(PRESET)" --edition "$(EDITION)"
 
-bundle: $(READY) ## Build dist/aidemo-course.zip to hand out (SOLUTIONS=no)
-	$(RUN) tools.bundle --solutions "$(SOLUTIONS)"
+bundle: ## Build dist/aidemo-course.zip to hand out; needs no environment (SOLUTIONS=no)
+	$(PYTHON) -m tools.bundle --solutions "$(SOLUTIONS)"
 
-url: $(READY) ## Write your repository's address and launch badges into the lessons (URL= BRANCH=)
+url: $(READY)-lab ## Write this clone's address and launch badges into the lessons (URL= BRANCH=)
 	$(RUN) tools.url "$(URL)" --branch "$(BRANCH)"
 
-bench: $(READY) ## Measure the speed figures of docs/performance.md
+bench: $(READY)-dev ## Measure the speed figures of docs/performance.md
 	$(RUN) benchmarks $(ARGS)

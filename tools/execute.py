@@ -9,8 +9,9 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-import aidemo
 from aidemo.course.presets import PRESETS
+from aidemo.files.atomic import building
+from aidemo.files.names import parse
 from tools import lessons, pages
 from tools.run import Result, run_lesson
 
@@ -25,34 +26,40 @@ def saved_results(folder: Path) -> dict[str, Result]:
 
 
 def _save(results: dict[str, Result], folder: Path) -> None:
-    rows = [asdict(results[name]) for name in sorted(results)]
-    (folder / "results.json").write_text(json.dumps(rows, indent=1), encoding="utf-8")
+    rows = [results[name] for name in sorted(results)]
+    with building(folder / "results.json") as file:
+        file.write_text(json.dumps(list(map(asdict, rows)), indent=1), encoding="utf-8")
+    pages.write_index(rows, folder)
 
 
-def execute(paths: list[Path], folder: Path, preset: str) -> list[Result]:
+def execute(paths: list[Path], folder: Path, preset: str, model: str = "") -> list[Result]:
     folder.mkdir(parents=True, exist_ok=True)
-    results = saved_results(folder)
-    for path in paths:
-        print(f"Running {path.stem} ...", flush=True)
-        # Saved first, so that a run stopped half-way is not taken for the pass before it.
-        results[path.stem] = Result(path.stem, preset, 0, 0, error="The run was interrupted.")
+    results, begun = saved_results(folder), []
+    try:
+        for path in paths:
+            print(f"Running {path.stem} ...", flush=True)
+            # First, so that a run stopped half-way is not taken for the pass before it.
+            for earlier in (f"{path.stem}.html", path.name):
+                (folder / earlier).unlink(missing_ok=True)
+            results[path.stem] = Result(path.stem, preset, 0, 0, error="The run was interrupted.")
+            _save(results, folder)
+            begun.append(path)
+            result = results[path.stem] = run_lesson(path, folder / path.name, preset, model)
+            _save(results, folder)
+            if result.error:
+                print(f"  failed: {result.failure()}", flush=True)
+    finally:
+        for path in begun:  # Only now is it known which lessons a link can lead to.
+            if (folder / path.name).exists():
+                pages.write_page(folder / path.name, path.parent, results[path.stem])
         _save(results, folder)
-        result = results[path.stem] = run_lesson(path, folder / path.name, preset)
-        _save(results, folder)
-        if result.error:
-            print(f"  failed: {result.failure()}", flush=True)
-    for path in paths:  # Only now is it known which lessons a link can lead to.
-        (folder / f"{path.stem}.html").unlink(missing_ok=True)
-        if (folder / path.name).exists():
-            pages.write_page(folder / path.name, path.parent)
-    pages.write_index(list(saved_results(folder).values()), folder)
     return [results[path.stem] for path in paths]
 
 
 def report(results: list[Result]) -> str:
     failures = [f"{result.lesson}, {result.failure()}\n" for result in results if result.error]
-    rows = [("Lesson", "Preset", "Result", "Time", "Peak memory"), *map(Result.columns, results)]
-    table = ["{:<28}{:<9}{:<6}{:>8}{:>13}".format(*row) for row in rows]
+    rows = [pages.HEADINGS, *map(Result.columns, results)]
+    table = ["{:<28}{:<9}{:<6}{:>8}{:>13}  {}".format(*row) for row in rows]
     minutes = sum(result.seconds for result in results) / 60
     total = f"{len(results) - len(failures)} passed, {len(failures)} failed in {minutes:.1f} min"
     return "\n".join(["", *failures, *table, total])
@@ -62,10 +69,12 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lesson", default="")
     parser.add_argument("--preset", default="", choices=["", "auto", *PRESETS])
+    parser.add_argument("--model", default="")
     parser.add_argument("--edition", default="en", choices=lessons.EDITIONS)
     args = parser.parse_args(arguments)
     paths, folder = lessons.find(args.lesson, args.edition), EXECUTED / args.edition
-    results = execute(paths, folder, aidemo.setup(preset=args.preset or "auto").preset)
+    model = str(parse(args.model)) if args.model else ""  # Each kernel starts in another folder.
+    results = execute(paths, folder, args.preset or "auto", model)
     print(f"HTML copies: {folder / 'index.html'}", report(results), sep="\n")
     return 1 if any(result.error for result in results) else 0
 
@@ -75,3 +84,5 @@ if __name__ == "__main__":
         sys.exit(main())
     except KeyboardInterrupt:
         sys.exit("Interrupted.")
+    except (FileNotFoundError, ValueError) as error:
+        sys.exit(str(error))

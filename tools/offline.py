@@ -8,20 +8,21 @@ from aidemo.course.presets import PRESETS
 from aidemo.machine.source import llama_source
 
 
-def prepare(preset: str) -> None:
-    lesson = aidemo.setup("course", preset=preset)
+def prepare(preset: str, lang: str = "en") -> None:
+    chat = aidemo.setup("course", role="chat", preset=preset, lang=lang)
+    aidemo.fetch(chat.chat_model)
     llama_source()  # It holds the converter, with which lessons make their own GGUF files.
-    for model in (lesson.chat_model, lesson.source_model):
-        aidemo.fetch(model)
-        print(f"Have {model}")
-    for method in ("rtn", "gptq", "awq"):
-        made_model(lesson, method)
-        print(f"Have {lesson.source_model} as {method.upper()}")
-    if lesson.preset != "smol":  # Lesson 10 breaks copies of the smallest model on every preset.
-        made_model(aidemo.setup(preset="smol"), "rtn")
+    for role, methods in {"source": ("rtn", "gptq", "awq"), "patient": ("rtn",)}.items():
+        lesson = aidemo.setup(role=role, preset=preset, lang=lang)
+        aidemo.fetch(lesson.source_model)
+        for method in methods:
+            made_model(lesson, method)
+            print(f"Have {lesson.source_model} as {method.upper()}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", default="", choices=["", "auto", *PRESETS])
-    prepare(parser.parse_args().preset or "auto")
+    parser.add_argument("--edition", default="en")
+    args = parser.parse_args()
+    prepare(args.preset or "auto", args.edition)

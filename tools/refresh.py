@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from aidemo.course.presets import PRESETS
 from tools import execute, lessons, outputs, translate
 
 
@@ -12,8 +13,9 @@ def store(lesson: Path, folder: Path) -> None:
     result = execute.saved_results(folder).get(lesson.stem)
     if result is None or result.error or not (folder / lesson.name).exists():
         raise ValueError("it has no passing run")
-    if result.preset != lessons.STORED_PRESET:
-        raise ValueError(f"it ran with the {result.preset} preset, not {lessons.STORED_PRESET}")
+    stored = PRESETS[lessons.STORED_PRESET]
+    if result.model not in (*stored.chat, *stored.source):
+        raise ValueError(f"it ran with {result.model}, not the {lessons.STORED_PRESET} preset")
     notebook, executed = lessons.read(lesson), lessons.read(folder / lesson.name)
     ran = [c for c in lessons.code_cells(executed) if "injected-parameters" not in lessons.tags(c)]
     cells = lessons.code_cells(notebook)

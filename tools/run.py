@@ -1,6 +1,7 @@
 """Runs one lesson in a fresh kernel with papermill, measuring its time and memory."""
 
 import contextlib
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -27,11 +28,12 @@ class Result:
     peak_bytes: int
     cell: str = ""  # The id of the cell that failed.
     error: str = ""
+    model: str = ""  # As the set-up cell named it.
 
     def columns(self) -> tuple[str, ...]:
         verdict = "FAIL" if self.error else "pass"
         memory = f"{self.peak_bytes / 1e9:.1f} GB"
-        return self.lesson, self.preset, verdict, f"{self.seconds:.0f} s", memory
+        return self.lesson, self.preset, verdict, f"{self.seconds:.0f} s", memory, self.model
 
     def failure(self) -> str:
         return f"cell {self.cell}: {self.error}" if self.cell else self.error
@@ -64,7 +66,7 @@ def memory_samples() -> Iterator[list[int]]:
         done.set()
 
 
-def run_lesson(lesson: Path, out: Path, preset: str = "smol") -> Result:
+def run_lesson(lesson: Path, out: Path, preset: str = "smol", model: str = "") -> Result:
     """Execute a lesson into `out`. A failure is reported in the result, not raised."""
     out.parent.mkdir(parents=True, exist_ok=True)
     out.unlink(missing_ok=True)
@@ -74,7 +76,7 @@ def run_lesson(lesson: Path, out: Path, preset: str = "smol") -> Result:
             papermill.execute_notebook(
                 lesson.resolve(),
                 out.resolve(),
-                parameters={"PRESET": preset},
+                parameters={"PRESET": preset, "MODEL": model},
                 cwd=lesson.parent,
                 kernel_name="python3",
                 kernel_manager_class=OwnPython,
@@ -86,14 +88,20 @@ def run_lesson(lesson: Path, out: Path, preset: str = "smol") -> Result:
         except Exception as failure:  # A dead kernel, a time-out or a damaged notebook.
             error = f"{type(failure).__name__}: {failure}"
     seconds = round(time.perf_counter() - started, 1)
-    last = _last_cell_started(out)
+    cells = lessons.code_cells(lessons.read(out)) if out.exists() else []
+    last = _last_started(cells)
     if last and not error and any(output.output_type == "error" for output in last.outputs):
         error = "The run ended early."  # papermill takes sys.exit() for a success.
     cell = last.id if last and error else ""
-    return Result(lesson.stem, preset, seconds, max(samples), cell, error)
+    return Result(lesson.stem, preset, seconds, max(samples), cell, error, model_named(cells))
 
 
-def _last_cell_started(executed: Path) -> NotebookNode | None:
-    cells = lessons.code_cells(lessons.read(executed)) if executed.exists() else []
+def model_named(cells: list[NotebookNode]) -> str:
+    """The model in the last Ready line among these cells' outputs."""
+    text = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
+    return ["", *re.findall(r"^Ready: (.+), llama-cpp-python", text, re.MULTILINE)][-1]
+
+
+def _last_started(cells: list[NotebookNode]) -> NotebookNode | None:
     started = [cell for cell in cells if cell.metadata.get("papermill", {}).get("start_time")]
     return started[-1] if started else None

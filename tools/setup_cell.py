@@ -35,3 +35,29 @@ if not any(metadata.distributions(name="aidemo")):  # use a checkout, the course
 
 import aidemo
 """
+
+# In the bundle, a cell of its own takes their place. Its first line is a title on Colab.
+PACKED = """\
+# @title aidemo {version}, packed into this lesson (课程自带的安装包)
+import base64
+import site
+import subprocess
+import sys
+import tempfile
+from importlib import invalidate_caches, metadata
+from pathlib import Path
+
+if "{version}" not in [found.version for found in metadata.distributions(name="aidemo")]:
+    wheel = Path(tempfile.mkdtemp(), "{name}")
+    wheel.write_bytes(base64.b64decode("{content}"))
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", wheel], check=True)
+    site.main()  # these two lines let the running kernel see it
+    invalidate_caches()"""
+
+
+def own_lines(setup_cell: str) -> str:
+    """What a lesson's set-up cell holds after the lines that all of them share."""
+    lines = f"\n{setup_cell}".partition("\nimport aidemo\n")[2]
+    if not lines:
+        raise ValueError("A set-up cell needs the line `import aidemo` before its own lines.")
+    return lines

@@ -4,7 +4,6 @@ Every other cell only has to run, since a model's words and all times differ bet
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import pytest
 from nbformat import NotebookNode
 
 from tools import lessons, outputs
+from tools.run import model_named
 
 
 def _comparable(found: list[NotebookNode]) -> list[NotebookNode]:
@@ -24,12 +24,15 @@ class CleanedComparison:
     """A pytest plugin that cleans live outputs before nbval compares them."""
 
     def pytest_itemcollected(self, item: Any) -> None:
+        if "parameters" in lessons.tags(item.cell):
+            # The very model of the stored outputs, even where a hub serves a better one.
+            stored = model_named(lessons.code_cells(lessons.read(item.path)))
+            item.cell.source += f"\nMODEL = {stored!r}"
         compare = item.compare_outputs
         item.compare_outputs = lambda live, stored: compare(_comparable(live), _comparable(stored))
 
 
 def validate(paths: list[Path]) -> int:
-    os.environ["AIDEMO_PRESET"] = lessons.STORED_PRESET
     options = ["-q", "--nbval-lax", "--nbval-current-env", "--show-capture=no"]
     return pytest.main([*options, *map(str, paths)], plugins=[CleanedComparison()])
 

@@ -11,12 +11,14 @@ from typer import Option
 def env(json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
     """Show this machine, and whether llama.cpp can really offload to a GPU."""
     from aidemo.machine.facts import describe
-    from aidemo.machine.plan import fits
+    from aidemo.machine.plan import fits, slow_start
 
     machine = describe()
     print(machine.to_json() if json else machine)
     if not json and not fits(machine):
         print("\nllama-cpp-python does not fit this machine. Run: aidemo install")
+    if not json and (note := slow_start(machine, machine.engine)):
+        print(f"\n{note}")
 
 
 def install(
@@ -38,7 +40,8 @@ def install(
     """Install the right llama-cpp-python for this machine, and verify it."""
     from aidemo.machine.facts import describe
     from aidemo.machine.install import carry_out, plan_here
-    from aidemo.machine.plan import Options
+    from aidemo.machine.plan import Options, slow_start
+    from aidemo.machine.probe import probe
 
     if wheel and (build or arch or quick or jobs):
         raise typer.BadParameter("--wheel compiles nothing, so it takes no build options.")
@@ -51,6 +54,8 @@ def install(
         print(plan, flush=True)
     if not dry_run or not plan.routes:  # with no route, this only reports the obstacles
         carry_out(plan)
+        if machine.gpus and (note := slow_start(machine, probe())):
+            print(note)
 
 
 def _architectures(text: str) -> tuple[int, ...]:

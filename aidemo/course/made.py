@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,7 +31,8 @@ def made_model(lesson: "Lesson", method: str) -> Path:
     if method not in _MINUTES_PER_GB:
         raise ValueError(f"The method is one of {', '.join(_MINUTES_PER_GB)}, not {method!r}.")
     if published := {"gptq": lesson.gptq_model, "awq": lesson.awq_model}.get(method):
-        return locate(published)
+        with suppress(FileNotFoundError, PermissionError):  # Not every hub has it.
+            return locate(published)
     source = locate(lesson.source_model)
     plan = plan_packing(read_config(source), method)
     out = home() / "made" / _fingerprint(source, plan) / f"{model_name(source)}-{method.upper()}"

@@ -1,22 +1,51 @@
-"""Which models the lessons use."""
+"""Which models the lessons use. Each list is in order of merit.
 
-from dataclasses import dataclass, replace
+A publisher's ready GGUF comes before a conversion, because it needs no PyTorch.
+"""
+
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Models:
-    chat: str
-    source: str  # the safetensors model that the quantization lessons start from
-    gptq: str | None = None  # published checkpoints of it; None means made on the spot
-    awq: str | None = None
+class Preset:
+    chat: tuple[str, ...]
+    source: tuple[str, ...]  # safetensors models, which the quantization lessons start from
 
 
-_QWEN = "Qwen/Qwen2.5-1.5B-Instruct"
-_QWEN_MODELS = Models(f"{_QWEN}-GGUF:Q4_K_M", _QWEN, f"{_QWEN}-GPTQ-Int4", f"{_QWEN}-AWQ")
+_SMOL, _GRANITE = "HuggingFaceTB/SmolLM2", "ibm-granite/granite-4.0-350m"
+_QWEN, _SMALL_QWEN = "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"
 PRESETS = {
-    "smol": Models(
-        "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    "smol": Preset(
+        chat=(f"{_SMOL}-360M-Instruct-GGUF:Q8_0", f"{_SMOL}-360M-Instruct:Q8_0"),
+        source=(f"{_SMOL}-135M-Instruct",),
     ),
-    "qwen": _QWEN_MODELS,
-    "mistral": replace(_QWEN_MODELS, chat="bartowski/Mistral-7B-Instruct-v0.3-GGUF:Q4_K_M"),
+    "chinese": Preset(
+        chat=(f"{_SMALL_QWEN}-GGUF:Q8_0", f"{_GRANITE}:Q8_0"), source=(_SMALL_QWEN, _GRANITE)
+    ),
+    "qwen": Preset(chat=(f"{_QWEN}-GGUF:Q4_K_M",), source=(_QWEN,)),
+    "mistral": Preset(chat=("bartowski/Mistral-7B-Instruct-v0.3-GGUF:Q4_K_M",), source=(_QWEN,)),
 }
+FOR_A_CPU = {"en": "smol", "zh": "chinese"}
+# Checkpoints from the source's own publisher. Those of other models are made on the spot.
+PUBLISHED = {
+    source: {"gptq": f"{source}-GPTQ-Int4", "awq": f"{source}-AWQ"}
+    for source in (_QWEN, _SMALL_QWEN)
+}
+
+
+def candidates(preset: str, role: str, lang: str, offloads: bool) -> dict[str, str]:
+    """The models that may play a role, best first, each with the name of its preset.
+
+    Only "auto" goes on from one preset to the next. Lesson 10's "patient" is copied many
+    times, so it always comes from a small one.
+    """
+    names = [preset]
+    if preset == "auto":
+        names = ["qwen", FOR_A_CPU[lang]] if offloads else [FOR_A_CPU[lang]]
+    if role == "patient" and preset not in FOR_A_CPU.values():
+        names = [FOR_A_CPU[lang]]
+    return {
+        model: name
+        for name in names
+        for model in (PRESETS[name].chat if role == "chat" else PRESETS[name].source)
+    }

@@ -10,17 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from aidemo.course.presets import PRESETS, Models
+from aidemo.course import choosing
+from aidemo.course.presets import PRESETS, PUBLISHED, candidates
 from aidemo.machine import extras, packages
 from aidemo.machine.engine import import_llama_cpp
 from aidemo.machine.facts import Machine, describe
 from aidemo.machine.install import carry_out, plan_here
 from aidemo.machine.paths import DATA, home
-from aidemo.machine.plan import Options, fits
+from aidemo.machine.plan import Options, fits, slow_start
 from aidemo.machine.platforms import platform_name
 from aidemo.machine.probe import Engine, probe
 
 LANGUAGES = ("en", "zh")
+ROLES = ("chat", "source", "patient")
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,20 @@ class Lesson:
     preset: str
     chat_model: str
     source_model: str
-    gptq_model: str | None
+    gptq_model: str | None  # a published checkpoint of the source; None means made on the spot
     awq_model: str | None
     lang: str
     prompts: dict[str, Any] = field(repr=False)
     folder: Path = field(repr=False)  # for the files that a lesson writes
 
+    def require_weights(self, *endings: str) -> None:
+        """Refuse a source model in which no tensor's name has one of these endings."""
+        choosing.check_weights(self.source_model, endings)
+
 
 def setup(
     *needs: str,
+    role: str | None = None,
     preset: str = "auto",
     model: str = "",
     lang: str = "en",
@@ -45,13 +52,16 @@ def setup(
 ) -> Lesson:
     """Get this machine ready for a lesson. A second call installs nothing.
 
-        lesson = aidemo.setup("notebook")
+        lesson = aidemo.setup("notebook", role="chat")
         llm = aidemo.load(lesson.chat_model)
 
-    `needs` are the names of aidemo's extras. `model` replaces the preset's models, and `hub`
-    sets AIDEMO_HUB. `engine=False` leaves llama-cpp-python to the caller. A CUDA compile is
-    started only under AIDEMO_BUILD=1.
+    `needs` are the names of aidemo's extras. `role` says which model will be used: "chat" for
+    `chat_model`, and "source" or "patient" for `source_model`. That model is then checked, and
+    what it needs is installed too. `model` replaces the preset's models, and `hub` sets
+    AIDEMO_HUB. `engine=False` leaves llama-cpp-python to the caller. A CUDA compile is started
+    only under AIDEMO_BUILD=1.
     """
+    role = role and _one_of("role", role, ROLES)
     preset = _one_of("preset", preset, ("auto", *PRESETS))
     if preset == "auto":
         chosen = os.environ.get("AIDEMO_PRESET") or "auto"
@@ -70,13 +80,44 @@ def setup(
     state = _install_engine(machine) if engine else machine.engine
     packages.install(extras.requirements("", *needs), machine)
     packages.check_restart(before)
+
+    own, offloads = model.strip(), bool(state.gpus)
+    offered = candidates(preset, role or "chat", lang, offloads)
+    if role:
+        model = _settle(role, own, list(offered), machine, can_convert=state.works)
+    else:
+        model = own or choosing.best_guess(offered, ask_hub=True)
     if engine and "CUDA" in state.features:
         import_llama_cpp()  # finds CUDA's libraries, so that a plain `import llama_cpp` works
+    if note := slow_start(machine, state):
+        print(note)
+    print(f"Ready: {model}, llama-cpp-python {state}.")
 
-    if preset == "auto":
-        preset = "qwen" if state.gpus else "smol"
-    print(f"Ready: preset {preset}, llama-cpp-python {state}.")
-    return _lesson(preset, model.strip(), lang)
+    # The role that was not asked for gets a model too, but without a question to the hub.
+    other_role = "source" if role in ("chat", None) else "chat"
+    other = own or choosing.best_guess(candidates(preset, other_role, lang, offloads), False)
+    chat, source = (model, other) if other_role == "source" else (other, model)
+    return _lesson(offered.get(model) or next(iter(offered.values())), chat, source, lang)
+
+
+def _settle(role: str, own: str, offered: list[str], machine: Machine, can_convert: bool) -> str:
+    """The name of the model for this role, once all that it needs is installed."""
+    if own:
+        choice = choosing.own_model(own, role)
+        choosing.check_usable(choice.model)
+    else:
+        choice = choosing.first_served(offered)
+        if choice.model != offered[0]:
+            print(f"{offered[0]} cannot be had here, so the next best is used.")
+    if not choice.is_gguf:
+        before = packages.versions()
+        packages.install(extras.requirements("transformers"), machine)
+        packages.check_restart(before)
+    if own and can_convert:
+        from aidemo.loading import fetch
+
+        fetch(choice.model)  # the converter has its own reasons to refuse
+    return choice.model
 
 
 def _one_of(setting: str, value: str, choices: tuple[str, ...]) -> str:
@@ -88,16 +129,18 @@ def _one_of(setting: str, value: str, choices: tuple[str, ...]) -> str:
 def _install_engine(machine: Machine) -> Engine:
     if fits(machine):
         return machine.engine
-    carry_out(plan_here(machine, Options(compile_cuda=False)))
+    plan = plan_here(machine, Options(compile_cuda=False))
+    carry_out(plan)
     state = probe()
     if machine.gpus and not state.gpus:
-        print("The GPU is not in use yet. To compile for it, run lesson 01 or: aidemo install")
+        advice = plan.notes or ["To compile for it, run lesson 01 or: aidemo install"]
+        print("The GPU is not in use yet.", *advice, sep="\n")
     return state
 
 
-def _lesson(preset: str, model: str, lang: str) -> Lesson:
-    # The quantization lessons start from the same model without its ":QUANT".
-    models = Models(model, re.sub(r":[\w-]+$", "", model)) if model else PRESETS[preset]
+def _lesson(preset: str, chat: str, source: str, lang: str) -> Lesson:
+    source = re.sub(r":[\w-]+$", "", source)  # quantizing starts from the model without its type
+    published = PUBLISHED.get(source, {})
     prompts = {
         key: texts[lang]
         for path in sorted((DATA / "prompts").glob("*.json"))
@@ -105,6 +148,5 @@ def _lesson(preset: str, model: str, lang: str) -> Lesson:
     }
     folder = home() / "lessons"
     folder.mkdir(parents=True, exist_ok=True)
-    return Lesson(
-        preset, models.chat, models.source, models.gptq, models.awq, lang, prompts, folder
-    )
+    gptq, awq = published.get("gptq"), published.get("awq")
+    return Lesson(preset, chat, source, gptq, awq, lang, prompts, folder)

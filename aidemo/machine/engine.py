@@ -6,6 +6,7 @@ import re
 from importlib import import_module
 from types import ModuleType
 
+from aidemo.machine import conda
 from aidemo.machine.toolkits import find_library
 
 
@@ -51,6 +52,8 @@ def _preload(name: str) -> bool:
 
 
 def _explain(library: str, error: Exception) -> str:
+    if conda.is_to_blame(str(error)):
+        return f"llama-cpp-python cannot be loaded: {conda.too_old()}"
     if library.startswith("libcuda.so"):
         cause = "is a CUDA build, and this machine has no NVIDIA driver (is a GPU attached?)"
     elif library:

@@ -33,6 +33,20 @@ def installed_version(name: str) -> str | None:
         return None
 
 
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def distributions() -> dict[str, metadata.Distribution]:
+    """Each installed package by name. Of two copies, the one that would be imported."""
+    found: dict[str, metadata.Distribution] = {}
+    for package in metadata.distributions():
+        fields = package.metadata
+        if fields and "Name" in fields:
+            found.setdefault(canonical(fields["Name"]), package)
+    return found
+
+
 @dataclass(frozen=True)
 class Requirement:
     name: str

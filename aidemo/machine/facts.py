@@ -3,22 +3,18 @@
 import json
 import os
 import platform
-import re
 import shutil
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from aidemo.machine import resources, wheels
+from aidemo.machine import conda, resources, wheels
 from aidemo.machine.extras import release
 from aidemo.machine.paths import home
 from aidemo.machine.platforms import platform_name
 from aidemo.machine.probe import Engine, probe
-from aidemo.machine.resources import GIB, Gpu, output_of, text_of
+from aidemo.machine.resources import GIB, Gpu, output_of
 from aidemo.machine.toolkits import Toolkit, find_toolkits, runtime_majors
-
-# The instruction sets that compilers use for arithmetic, on x86 and on Arm.
-_INSTRUCTIONS = r"s?sse\w*|avx\w*|amx\w*|fma|f16c|bmi\d|gfni|asimd\w*|sve\w*|sme\w*|i8mm|bf16"
 
 
 def dotted(version: tuple[int, ...]) -> str:
@@ -46,6 +42,7 @@ class Machine:
     cache: str
     wheel_folder: str
     package: str  # the folder of aidemo.machine, whose lean.cmake a build names
+    conda_libstdcxx: tuple[int, ...] = ()  # the GLIBCXX version that a kernel here is held to
 
     @property
     def is_linux(self) -> bool:
@@ -99,7 +96,7 @@ def describe() -> Machine:
         python=platform.python_version(),
         glibc=release(platform.libc_ver()[1])[:2],
         cpus=resources.usable_cpus(),
-        cpu_features=_cpu_features(),
+        cpu_features=resources.cpu_features(),
         memory_bytes=resources.available_memory(),
         disk_bytes=_free_disk(home()),
         temp_bytes=_free_disk(Path(tempfile.gettempdir())),
@@ -113,17 +110,12 @@ def describe() -> Machine:
         cache=str(home()),
         wheel_folder=str(wheels.wheel_folder()),
         package=str(Path(__file__).parent),
+        conda_libstdcxx=conda.libstdcxx_version(),
     )
 
 
 def _free_disk(folder: Path) -> int:
     return shutil.disk_usage(next(f for f in (folder, *folder.parents) if f.exists())).free
-
-
-def _cpu_features() -> tuple[str, ...]:
-    line = re.search(r"^(?:flags|Features)\s*:(.*)", text_of(resources.PROC / "cpuinfo"), re.M)
-    names = line[1].split() if line else []
-    return tuple(sorted(name for name in names if re.fullmatch(_INSTRUCTIONS, name)))
 
 
 def _compiler() -> str | None:

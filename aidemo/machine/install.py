@@ -11,7 +11,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from aidemo.machine import extras, wheels
+from aidemo.machine import conda, extras, wheels
 from aidemo.machine.facts import Machine
 from aidemo.machine.failures import GPU_FULL
 from aidemo.machine.plan import Options, Plan, Route, install_steps, make_plan
@@ -23,8 +23,12 @@ from aidemo.machine.steps import InstallError, Step, run
 
 def plan_here(machine: Machine, options: Options) -> Plan:
     """The plan, with this environment's settings. AIDEMO_BUILD=1 asks for source builds."""
-    if machine.engine.problem == GPU_FULL and not (options.build or options.wheel):
+    problem = None if options.build or options.wheel else machine.engine.problem
+    # In these two cases the wheel is sound, and another would not help.
+    if problem == GPU_FULL:
         raise InstallError("\n".join([f"llama.cpp cannot start: {GPU_FULL}", *memory_holders()]))
+    if problem == conda.too_old():
+        raise InstallError(f"llama.cpp cannot start: {problem}")
     if os.environ.get("AIDEMO_BUILD") == "1":
         options = replace(options, official=False, compile_cuda=True)
     return make_plan(machine, replace(options, proxy=github_proxy()))

@@ -1,28 +1,29 @@
 """Install Python packages while changing as little of the platform's own as possible."""
 
 import importlib
-import re
+import json
+import os
 import sys
+import tempfile
 from importlib import metadata
+from pathlib import Path
+from urllib.request import Request, urlopen
 
-from aidemo.machine.extras import ENGINE, Requirement, unmet
+from aidemo.machine.extras import ENGINE, Requirement, canonical, distributions, unmet
 from aidemo.machine.facts import Machine
 from aidemo.machine.failures import CONFLICT
 from aidemo.machine.steps import InstallError, Step, run
+from aidemo.machine.undo import undone_if_harmful
 
+CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+ENOUGH_FOR_GPTQMODEL = (Requirement("numpy", ">=2.1"), Requirement("protobuf", ">=4"))
 LAST_CUDA12_TORCH = "torch<2.11"  # from 2.11, the torch that pip finds needs a CUDA 13 driver
 # Once one of these is replaced on disk, the copy in memory fails in obscure ways.
 _FRAGILE = {"llama_cpp", "numpy", "torch", "transformers"}
 
 
 def versions() -> dict[str, str]:
-    """Each installed package's version. Of two copies, the one that would be imported."""
-    found: dict[str, str] = {}
-    for package in metadata.distributions():
-        fields = package.metadata
-        if fields and "Name" in fields:
-            found.setdefault(re.sub(r"[-_.]+", "-", fields["Name"]).lower(), fields["Version"])
-    return found
+    return {name: package.version for name, package in distributions().items()}
 
 
 def newest_cuda(machine: Machine) -> int | None:
@@ -65,24 +66,68 @@ def install(wanted: list[Requirement], machine: Machine) -> None:
     missing = unmet(wanted)
     if not missing:
         return
-    title = f"Installing {', '.join(each.name for each in missing)}"
-    have, cuda, conflict = versions(), newest_cuda(machine), ""
-    for limits in attempts(wanted, have, cuda):
-        try:
-            run(Step(title, ("install", *map(str, wanted), *limits)))
-        except InstallError as error:
-            if CONFLICT not in str(error):  # a dropped connection is no reason to replace torch
-                raise
-            conflict, title = str(error), "Trying again, with fewer packages held back"
-        else:
-            importlib.invalidate_caches()
-            return
+    names, have = ", ".join(each.name for each in missing), versions()
+    links = cpu_torch_links(wanted, have, machine)
+    chosen = without_needless(_resolve(names, wanted, links, machine), have)
+    pins = [f"{name}=={version}" for name, version in chosen.items()]
+    with undone_if_harmful(list(chosen)):
+        run(Step(f"Installing {len(pins)} packages", ("install", "--no-deps", *links, *pins)))
+    importlib.invalidate_caches()
+
+
+def _resolve(
+    names: str, wanted: list[Requirement], links: list[str], machine: Machine
+) -> dict[str, str]:
+    """The packages that pip would add or replace, with their versions. Nothing changes yet."""
+    title, cuda, conflict = f"Choosing versions of {names}", newest_cuda(machine), ""
+    for limits in attempts(wanted, versions(), cuda):
+        with tempfile.TemporaryDirectory() as scratch:
+            report = Path(scratch, "report.json")
+            options = ("--dry-run", "--report", str(report), *links)
+            try:
+                run(Step(title, ("install", *options, *map(str, wanted), *limits)))
+            except InstallError as error:
+                if CONFLICT not in str(error):  # a dropped connection is no reason to replace torch
+                    raise
+                conflict, title = str(error), "Trying again, with fewer packages held back"
+                continue
+            found = [each["metadata"] for each in json.loads(report.read_bytes())["install"]]
+        return {canonical(fields["name"]): fields["version"] for fields in found}
     if cuda and cuda < 13 and any(each.name == "torch" for each in wanted):
         conflict += (
             f"\nThis machine runs CUDA {cuda}, and no torch for that fits these packages. "
             "torch was left alone. Use an image or a driver with CUDA 13."
         )
     raise InstallError(conflict.strip())
+
+
+def without_needless(chosen: dict[str, str], have: dict[str, str]) -> dict[str, str]:
+    """gptqmodel asks for the newest of everything. These three would harm other packages."""
+    # It uses torchao only for FP4, and a torchao that is newer than torch breaks transformers.
+    needless = {"torchao"}
+    if "gptqmodel" in chosen or "gptqmodel" in have:
+        needless |= {
+            each.name for each in ENOUGH_FOR_GPTQMODEL if each.accepts(have.get(each.name))
+        }
+    return {name: version for name, version in chosen.items() if name not in needless}
+
+
+def cpu_torch_links(wanted: list[Requirement], have: dict[str, str], machine: Machine) -> list[str]:
+    """pip's options for the torch without CUDA, which is gigabytes smaller, if its index answers.
+
+    pip prefers 2.8.0+cpu to 2.8.0, and looks there for no other package.
+    """
+    index = os.environ.get("AIDEMO_TORCH_INDEX", "").strip().rstrip("/") or CPU_TORCH_INDEX
+    # AutoDL's no-GPU mode is for preparing a machine that will have a GPU again.
+    no_gpu = machine.is_linux and not machine.gpus and machine.platform != "autodl"
+    compiled = [each for each in unmet(wanted) if each.name in ("torch", "torchvision")]
+    if index == "none" or not (no_gpu and compiled and have.get("torch", "+cpu").endswith("+cpu")):
+        return []
+    try:
+        urlopen(Request(f"{index}/torch/", headers={"User-Agent": "aidemo"}), timeout=5).close()
+    except OSError:
+        return []
+    return ["--find-links", f"{index}/torch/", "--find-links", f"{index}/torchvision/"]
 
 
 def check_restart(before: dict[str, str]) -> None:

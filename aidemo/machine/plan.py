@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from aidemo.machine import recipes
+from aidemo.machine import conda, recipes
 from aidemo.machine.extras import supported_engine
 from aidemo.machine.facts import Machine, dotted
+from aidemo.machine.probe import Engine
 from aidemo.machine.steps import Step
 from aidemo.machine.wheels import Kept, Recipe
 
 OFFICIAL_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
-OFFICIAL_GLIBC = (2, 35)
+OFFICIAL_GLIBC, OFFICIAL_GLIBCXX = (2, 35), (3, 4, 30)  # what its CUDA wheels need
 # The CUDA versions that it has wheels for, and the lowest and highest GPU of each major.
 OFFICIAL_CUDA = ((11, 8), (12, 1), (12, 2), (12, 3), (12, 4), (12, 5), (13, 0), (13, 2))
 NOT_ON_WINDOWS = ((12, 1), (12, 2), (12, 3))
@@ -50,7 +51,7 @@ class Plan:
 
     def __str__(self) -> str:
         """The plan as a shell script."""
-        lines = [f"# {note}" for note in self.notes]
+        lines = [f"# {line}" for note in self.notes for line in note.splitlines()]
         for number, route in enumerate(self.routes):
             lines.append(f"\n# {'If that fails: ' if number else ''}{route.title}")
             lines += map(str, route.steps)
@@ -78,6 +79,18 @@ def fits(machine: Machine) -> bool:
     return engine.works and offloads and supported_engine().accepts(engine.version)
 
 
+def slow_start(machine: Machine, engine: Engine) -> str | None:
+    """Why the first reply will be slow, on a GPU that is newer than the build's machine code."""
+    for gpu in machine.gpus:
+        if engine.gpus and gpu.capability[0] > max(engine.architectures, default=1000) // 10:
+            return (
+                f"This wheel holds no machine code for the {gpu.name}, so the driver must "
+                "translate it, and the first reply can take minutes. Later ones are quick. "
+                "For a wheel that needs no translating, run: aidemo install --build"
+            )
+    return None
+
+
 def make_plan(machine: Machine, options: Options) -> Plan:
     if options.wheel:
         route = Route(f"Install {options.wheel.name}", str(options.wheel))
@@ -94,9 +107,17 @@ def make_plan(machine: Machine, options: Options) -> Plan:
         return Plan(notes=(f"Nothing to do: llama-cpp-python {machine.engine}.",))
     ready = _ready_routes(machine, options, targets)
     if targets and not (options.compile_cuda and machine.is_linux):
-        return _settle_for_cpu(machine, options, ready)
-    last = _compile_plan(machine, options, targets)
-    return replace(last, routes=(*ready, *last.routes))
+        plan = _settle_for_cpu(machine, options, ready)
+    else:
+        last = _compile_plan(machine, options, targets)
+        plan = replace(last, routes=(*ready, *last.routes))
+    if targets and options.official and _conda_is_too_old(machine):
+        plan = replace(plan, notes=(*plan.notes, conda.too_old()))
+    return plan
+
+
+def _conda_is_too_old(machine: Machine) -> bool:
+    return bool(machine.conda_libstdcxx) and machine.conda_libstdcxx < OFFICIAL_GLIBCXX
 
 
 def _settle_for_cpu(machine: Machine, options: Options, ready: list[Route]) -> Plan:
@@ -163,7 +184,8 @@ def _official_route(machine: Machine, options: Options, targets: tuple[int, ...]
     runtime: tuple[Step, ...] = ()
     cuda = _official_cuda(machine, targets) if targets else None
     if targets:
-        if cuda is None or (machine.is_linux and machine.glibc < OFFICIAL_GLIBC):
+        old_linux = machine.is_linux and machine.glibc < OFFICIAL_GLIBC
+        if cuda is None or old_linux or _conda_is_too_old(machine):
             return None
         tag, runtime = f"cu{cuda[0]}{cuda[1]}", _runtime_steps(machine, cuda[0])
     folder = f"{machine.cache}/downloads/{tag}"

@@ -7,6 +7,7 @@ that runs it, and that must not be the notebook's kernel.
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,11 +17,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aidemo.machine import conda, resources
 from aidemo.machine.engine import import_llama_cpp
 from aidemo.machine.extras import ENGINE, installed_version
 from aidemo.machine.failures import explain
 
 _GPU_TYPES = (1, 2)  # ggml's device types: 0 is the CPU, 3 a helper such as BLAS
+# The x86 instruction sets that a build can be tied to: llama.cpp's name, then Linux's.
+_INSTRUCTIONS = {
+    **{name: name.lower() for name in ("AVX", "AVX2", "AVX_VNNI", "BMI2", "F16C", "FMA")},
+    **{name: name.lower() for name in ("AVX512_VNNI", "AVX512_BF16", "AMX_INT8")},
+    "AVX512": "avx512f",
+    "AVX512_VBMI": "avx512vbmi",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,12 @@ class Engine:
     @property
     def works(self) -> bool:
         return self.version is not None and self.problem is None
+
+    @property
+    def architectures(self) -> list[int]:
+        """The GPUs that a CUDA build was compiled for. llama.cpp writes 75 as 750."""
+        listed = re.search(r"ARCHS = ([\d, ]+)", self.features)
+        return [int(each) // 10 for each in re.findall(r"\d+", listed[1])] if listed else []
 
     def __str__(self) -> str:
         if self.version is None:
@@ -68,10 +83,22 @@ def probe(unpacked: Path | None = None) -> Engine:
     if done.returncode:
         return Engine(version, _why(done.returncode, done.stderr.decode(errors="replace")))
     found = json.loads(done.stdout.splitlines()[-1])
-    return Engine(version, None, tuple(found["gpus"]), found["features"])
+    problem = _missing_instructions(found["features"], resources.cpu_features())
+    return Engine(version, problem, tuple(found["gpus"]), found["features"])
+
+
+def _missing_instructions(features: str, present: tuple[str, ...]) -> str | None:
+    """Adding numbers may not touch an instruction on which the first real model would crash."""
+    used = [name for name in re.findall(r"(\w+) = 1", features) if name in _INSTRUCTIONS]
+    missing = [name for name in used if _INSTRUCTIONS[name] not in present]
+    if not present or not missing:
+        return None
+    return f"it needs {', '.join(missing)}, which this CPU lacks. Run: aidemo install --build"
 
 
 def _why(status: int, log: str) -> str:
+    if conda.too_old() in log:
+        return conda.too_old()
     if status in (-signal.SIGILL, 0xC000001D):  # the second is how Windows says it
         log += "\nIllegal instruction"
     last_line = log.strip().rpartition("\n")[2]
@@ -84,6 +111,8 @@ class _ContextOptions(ctypes.Structure):
 
 def _try_devices() -> dict[str, Any]:
     """The child's work. llama-cpp-python has no bindings for these ggml functions."""
+    if library := conda.libstdcxx():
+        ctypes.CDLL(str(library))  # as a notebook's kernel has done
     llama_cpp = import_llama_cpp()
     llama_cpp.llama_backend_init()
     libraries = [llama_cpp.llama_cpp._lib]  # finds its dependencies' functions, except on Windows

@@ -15,6 +15,7 @@ from pathlib import Path
 PROC = Path("/proc")
 CGROUP = Path("/sys/fs/cgroup")
 MIB, GIB = 2**20, 2**30
+_INSTRUCTIONS = r"s?sse\w*|avx\w*|amx\w*|fma|f16c|bmi\d|gfni|asimd\w*|sve\w*|sme\w*|i8mm|bf16"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,13 @@ def usable_cpus() -> int:
         if found := re.match(r"(\d+)\s+(\d+)", limit):  # "max" and -1 mean no limit
             counts.append(int(found[1]) // int(found[2]))
     return max(1, min(counts))
+
+
+def cpu_features() -> tuple[str, ...]:
+    """The instruction sets that compilers use for arithmetic. Only Linux lists them."""
+    line = re.search(r"^(?:flags|Features)\s*:(.*)", text_of(PROC / "cpuinfo"), re.MULTILINE)
+    names = line[1].split() if line else []
+    return tuple(sorted(name for name in names if re.fullmatch(_INSTRUCTIONS, name)))
 
 
 def available_memory() -> int:

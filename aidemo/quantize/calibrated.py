@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from aidemo.quantize.packed import WINDOW, quiet_gptqmodel
+from aidemo.quantize.packed import WINDOW, patch, quiet_gptqmodel
 
 with quiet_gptqmodel():
     import torch
     from gptqmodel import BACKEND, AWQConfig, GPTQConfig, GPTQModel, RTNConfig
     from gptqmodel.looper.awq_processor import AWQProcessor
-    from gptqmodel.models.auto import MODEL_MAP, SUPPORTED_MODELS
+    from gptqmodel.models.auto import SUPPORTED_MODELS
     from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
     from transformers import AutoConfig, AutoTokenizer
 
@@ -29,8 +29,12 @@ def quantize_and_save(
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if config.model_type not in SUPPORTED_MODELS:
         raise ValueError(f"gptqmodel does not support the architecture {config.model_type!r}.")
-    if config.model_type == "granitemoehybrid":
-        _allow_granite(config)
+    layer_kinds = set(getattr(config, "layer_types", None) or [])
+    if config.model_type == "granitemoehybrid" and layer_kinds & {"mamba", "linear_attention"}:
+        raise ValueError(
+            "gptqmodel cannot quantize Granite's Mamba layers. Make a GGUF instead, or start "
+            "from the model without -h in its name, which has only attention layers."
+        )
     samples = None
     if calibration_tokens:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -45,31 +49,11 @@ def quantize_and_save(
     model = GPTQModel.load(folder, settings, dtype=dtype, trust_remote_code=trust_remote_code)
     layers = config.get_text_config().num_hidden_layers
     model.layer_callback = lambda layer_idx, **_: print(f"\n[{layer_idx + 1}/{layers}]")
-    _patch(AWQProcessor, "_compute_best_clip", best_clip)
+    patch(AWQProcessor, "_compute_best_clip", best_clip)
     AwqTorchLinear.SUPPORTS_DTYPES.append(torch.float32)  # It only packs here; it never runs.
     # The plain torch kernels pack the same bytes as the others, and need no compiler.
     model.quantize(samples, backend=BACKEND.TORCH_AWQ if method == "awq" else BACKEND.TORCH)
     _save(model, Path(folder), Path(out), config.dtype)
-
-
-def _patch(owner: Any, name: str, value: Any) -> None:
-    """Replace a private part of gptqmodel. A plain assignment would not notice that it is gone."""
-    if not hasattr(owner, name):
-        raise ImportError(
-            f"This gptqmodel has no {owner.__name__}.{name}, which aidemo replaces. For a "
-            "supported version, run: python -c \"import aidemo; aidemo.setup('quantize')\""
-        )
-    setattr(owner, name, value)
-
-
-def _allow_granite(config: Any) -> None:
-    """gptqmodel adapts Granite 4's Mamba layers, and fails both with them and without any."""
-    if any("mamba" in kind or "linear" in kind for kind in config.layer_types):
-        raise ValueError(
-            "gptqmodel cannot quantize Granite's Mamba layers. Make a GGUF instead, or start "
-            "from the model without -h in its name, which has only attention layers."
-        )
-    _patch(MODEL_MAP["granitemoehybrid"], "require_monkeypatch", False)
 
 
 def _working_dtype(source_dtype: Any) -> Any:

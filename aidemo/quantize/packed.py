@@ -120,6 +120,7 @@ def quiet_gptqmodel(workspace: Path | None = None) -> Iterator[None]:
     compiled, before = _wants_compiled_kernels(), Path.cwd()
     with redirect_stdout(io.StringIO()):
         _import_quietly()
+        _mend_granite()
     with ExitStack() as stack:
         if compiled:
             say("AIDEMO_KERNELS=compiled: the first load compiles a kernel, which takes minutes.")
@@ -129,6 +130,33 @@ def quiet_gptqmodel(workspace: Path | None = None) -> Iterator[None]:
         stack.callback(os.chdir, before)
         os.chdir(workspace or before)
         yield
+
+
+def patch(owner: Any, name: str, value: Any) -> Any:
+    """Replace a private part of gptqmodel, and give the old one.
+
+    A plain assignment would not notice that a later release has renamed it.
+    """
+    if not hasattr(owner, name):
+        raise ImportError(
+            f"This gptqmodel has no {owner.__name__}.{name}, which aidemo replaces. For a "
+            "supported version, run: python -c \"import aidemo; aidemo.setup('quantize')\""
+        )
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    return original
+
+
+@cache
+def _mend_granite() -> None:
+    """gptqmodel adapts Granite 4's Mamba layers, and fails on a Granite that has none."""
+    from gptqmodel.models.auto import MODEL_MAP
+
+    def adapt_if_needed(job: Any) -> None:
+        if any(layer.mamba is not None for layer in job.model.model.layers):
+            adapt(job)
+
+    adapt = patch(MODEL_MAP["granitemoehybrid"], "monkey_patch", adapt_if_needed)
 
 
 def _wants_compiled_kernels() -> bool:
