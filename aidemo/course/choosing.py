@@ -69,6 +69,7 @@ def check_usable(model: str) -> None:
 
     path = hub.locate(model, check_type=gguf_type)
     if path.is_dir():
+        gguf_type(names.parse(model).quant or CHAT_TYPE)
         read_config(path)  # refuses what is damaged, or quantized already
         template = folder_template(read_folder(path))[1]
     else:

@@ -13,17 +13,33 @@ from aidemo.machine import wheels
 from aidemo.machine.facts import describe
 from aidemo.machine.probe import Engine
 from aidemo.machine.recipes import cpu_recipe
+from tests.conftest import SMALL
+from tests.files.hub import running_hub
 from tests.machine.samples import machine, real_wheel
 from tools import bundle, lessons
 from tools.setup_cell import BOOTSTRAP
 
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"
+QWEN, SMALL_QWEN = "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"
+GGUF = {"m-q8_0.gguf": b"GGUF", "m-q4_k_m.gguf": b"GGUF"}
+ORIGINAL = {"config.json": b"{}", "model.safetensors": b"weights"}
+GPU = machine("colab-t4", engine=Engine("0.3.38", gpus=("Tesla T4",)))
+
 
 @pytest.fixture
-def installed(monkeypatch, tmp_path):
+def hub(monkeypatch, tmp_path):
+    """It has every preset's models, until a test takes one away."""
+    with running_hub(monkeypatch, tmp_path) as hub:
+        hub.repos = dict.fromkeys((SMOL, SMALL, GRANITE, QWEN, SMALL_QWEN), ORIGINAL)
+        hub.repos |= {f"{name}-GGUF": GGUF for name in (SMOL, QWEN, SMALL_QWEN)}
+        yield hub
+
+
+@pytest.fixture
+def installed(monkeypatch, hub):
     """A ready CPU machine. Gives the names of the packages that setup() wants."""
-    for name in ("AIDEMO_PRESET", "AIDEMO_HUB", "AIDEMO_BUILD"):
+    for name in ("AIDEMO_PRESET", "AIDEMO_BUILD"):
         monkeypatch.setenv(name, "")
-    monkeypatch.setenv("AIDEMO_HOME", str(tmp_path))
     names = []
     monkeypatch.setattr(module, "describe", lambda: machine("linux-cpu", engine=Engine("0.3.38")))
     monkeypatch.setattr(module.packages, "versions", dict)
@@ -33,23 +49,55 @@ def installed(monkeypatch, tmp_path):
     return names
 
 
+@pytest.mark.usefixtures("small_folder")
 def test_on_a_ready_machine_it_prints_one_line_and_runs_no_pip(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("AIDEMO_HOME", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    lesson = aidemo.setup("notebook", "quantize", preset="smol")
+    lesson = aidemo.setup("notebook", "quantize", role="source", preset="smol")
     [line] = capsys.readouterr().out.splitlines()
-    assert line.startswith("Ready: preset smol") and "/" not in line
+    assert line.startswith(f"Ready: {SMALL}, llama-cpp-python")
     assert list(tmp_path.iterdir()) == [lesson.folder]
 
 
-def test_auto_follows_the_engine_unless_settled(installed, monkeypatch):
+def test_auto_follows_the_engine_and_the_language_unless_settled(installed, monkeypatch):
     assert aidemo.setup().preset == "smol"
-    gpu = machine("colab-t4", engine=Engine("0.3.38", gpus=("Tesla T4",)))
-    monkeypatch.setattr(module, "describe", lambda: gpu)
-    assert aidemo.setup().awq_model == "Qwen/Qwen2.5-1.5B-Instruct-AWQ"
+    assert aidemo.setup(lang="zh").chat_model == f"{SMALL_QWEN}-GGUF:Q8_0"
+    monkeypatch.setattr(module, "describe", lambda: GPU)
+    assert aidemo.setup(role="source").awq_model == f"{QWEN}-AWQ"
+    assert aidemo.setup(role="patient").source_model == SMALL
     monkeypatch.setenv("AIDEMO_PRESET", "mistral")
     assert aidemo.setup().preset == "mistral"
     assert aidemo.setup(preset=" Smol").preset == "smol"
+
+
+def test_a_chat_needs_pytorch_only_where_no_ready_gguf_can_be_had(installed, hub, capsys):
+    assert aidemo.setup("notebook", role="chat").chat_model == f"{SMOL}-GGUF:Q8_0"
+    assert "torch" not in installed and not hub.downloads
+    hub.gated[f"{SMOL}-GGUF"] = "a token"  # it lists its files, and will not send them
+    assert aidemo.setup("notebook", role="chat").chat_model == f"{SMOL}:Q8_0"
+    assert "torch" in installed
+    assert f"Ready: {SMOL}:Q8_0" in capsys.readouterr().out.partition("cannot be had")[2]
+
+
+def test_only_auto_goes_on_to_another_model(installed, hub, monkeypatch):
+    monkeypatch.setattr(module, "describe", lambda: GPU)
+    hub.repos = {GRANITE: ORIGINAL}
+    lesson = aidemo.setup(role="source", lang="zh")
+    assert (lesson.preset, lesson.source_model, lesson.gptq_model) == ("chinese", GRANITE, None)
+    for named in ({"preset": "qwen"}, {"model": f"{QWEN}-GGUF:Q8_0"}):
+        with pytest.raises(FileNotFoundError, match=QWEN):
+            aidemo.setup(role="chat", lang="zh", **named)
+
+
+def test_without_a_network_a_downloaded_model_is_used(installed, hub, monkeypatch):
+    aidemo.fetch(f"{SMOL}-GGUF:Q8_0")
+    monkeypatch.setattr(module, "describe", lambda: GPU)
+    hub.shutdown()
+    hub.server_close()
+    assert aidemo.setup(role="chat").chat_model == f"{SMOL}-GGUF:Q8_0"
+    with pytest.raises(ConnectionError, match=QWEN):
+        aidemo.setup(role="source")
+    aidemo.setup("notebook")  # only installing needs no hub
 
 
 def test_model_and_language(installed):
@@ -73,10 +121,11 @@ def test_only_what_the_lesson_needs_is_installed(installed):
         lambda: aidemo.setup("notebok"),
         lambda: aidemo.setup(preset="llama"),
         lambda: aidemo.setup(lang="fr"),
+        lambda: aidemo.setup(role="hero"),
     ],
 )
 def test_a_wrong_setting_is_refused_before_any_install(installed, call):
-    with pytest.raises(ValueError, match="notebook|smol|zh"):
+    with pytest.raises(ValueError, match="notebook|smol|zh|chat"):
         call()
     assert not installed
 

@@ -13,6 +13,7 @@ def plain_machine(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(platforms, "AUTODL_DATA", tmp_path / "autodl-tmp")
     monkeypatch.setenv("AIDEMO_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("AIDEMO_TORCH_INDEX", "none")
     monkeypatch.setenv("PIP_DRY_RUN", "1")  # whatever goes wrong, this environment is not changed
 
 

@@ -22,7 +22,8 @@ def tiny_wheel(folder, code="", name="llama_cpp_python", version="0.3.38", requi
         wheel.writestr(f"{name.removesuffix('_python')}/__init__.py", code)
         wheel.writestr(f"{info}/METADATA", "\n".join(fields) + "\n")
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
+        files = [*wheel.namelist(), f"{info}/RECORD"]
+        wheel.writestr(f"{info}/RECORD", "".join(f"{file},,\n" for file in files))
     return path
 
 
@@ -37,3 +38,11 @@ def real_wheel(folder):
             if file.parts[0].startswith("llama_cpp") and file.suffix != ".pyc":
                 wheel.write(file.locate(), file)
     return path
+
+
+# The one call for which llama.cpp's CUDA library needs GLIBCXX_3.4.30.
+WAITS = """#include <condition_variable>
+void waits(std::condition_variable& signal, std::unique_lock<std::mutex>& lock) {
+    signal.wait(lock);
+}
+"""

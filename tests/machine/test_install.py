@@ -1,7 +1,9 @@
 import functools
 import http.server
 import os
+import shlex
 import shutil
+import subprocess
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -12,13 +14,13 @@ from typer.testing import CliRunner
 
 from aidemo.cli import app
 from aidemo.cli.machine import _architectures
-from aidemo.machine import facts, failures, plan, steps, wheels
+from aidemo.machine import facts, failures, plan, resources, steps, wheels
 from aidemo.machine.install import carry_out, plan_here
 from aidemo.machine.plan import Options, Plan, Route, make_plan
-from aidemo.machine.probe import Engine
+from aidemo.machine.probe import Engine, probe
 from aidemo.machine.recipes import cpu_recipe
 from aidemo.machine.steps import InstallError, Step
-from tests.machine.samples import machine, real_wheel, tiny_wheel
+from tests.machine.samples import WAITS, machine, real_wheel, tiny_wheel
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def index(monkeypatch, tmp_path):
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def copyfile(self, source, target):
-            if "0.3.99" not in self.path:
+            if "0.3.37" not in self.path:
                 return super().copyfile(source, target)
             with suppress(OSError):  # this version trickles, never stalling long enough to time out
                 while not closing.wait(0.2):
@@ -66,7 +68,7 @@ def test_pip_does_not_compile_when_the_index_has_only_source(index, tmp_path):
 
 
 def test_a_trickling_download_is_given_up(index, tmp_path, monkeypatch):
-    tiny_wheel(index, version="0.3.99")
+    tiny_wheel(index, version="0.3.37")
     monkeypatch.setattr(steps, "PATIENCE_S", 2)
     with pytest.raises(InstallError, match="too slow"):
         carry_out(without_compiler(tmp_path))
@@ -90,6 +92,32 @@ def test_a_wheel_that_does_not_work_is_never_installed(tmp_path):
     assert not (tmp_path / "home/logs").exists()  # pip never ran
 
 
+def test_a_wheel_with_instructions_that_this_cpu_lacks_is_refused(tmp_path, monkeypatch):
+    if "AVX2 = 1" not in probe().features:
+        pytest.skip("this build uses no AVX2")
+    monkeypatch.setattr(resources, "cpu_features", lambda: ("avx", "sse2"))
+    with pytest.raises(InstallError, match="needs .*AVX2.*which this CPU lacks"):
+        carry_out(Plan((Route("", str(real_wheel(tmp_path))),)))
+    assert not (tmp_path / "home/logs").exists()  # pip never ran
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="no cmake on PATH")
+def test_our_builds_need_no_libstdcxx_from_the_kernel(tmp_path):
+    (tmp_path / "waits.cpp").write_text(WAITS)
+    project = "project(llama.cpp CXX)\nadd_library(waits SHARED waits.cpp)"
+    (tmp_path / "CMakeLists.txt").write_text(f"cmake_minimum_required(VERSION 3.18)\n{project}")
+
+    def needs(*flags):
+        for arguments in (["-S", ".", "-B", "out", *flags], ["--build", "out"]):
+            subprocess.run(["cmake", *arguments], cwd=tmp_path, check=True, capture_output=True)
+        return subprocess.check_output(["objdump", "-p", tmp_path / "out/libwaits.so"], text=True)
+
+    assert "libstdc++" in needs()
+    [compiling] = make_plan(facts.describe(), Options(build=True)).routes
+    flags = shlex.split(compiling.steps[-1].env["CMAKE_ARGS"])
+    assert "libstdc++" not in needs(*(flag for flag in flags if "lean.cmake" in flag))
+
+
 def test_a_cpu_wheel_is_refused_on_a_gpu_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # in case the installed one is a CUDA build
     with pytest.raises(InstallError, match="does not fit this machine"):
@@ -111,13 +139,13 @@ def test_wheels_are_found_in_a_shared_folder(tmp_path, monkeypatch):
     shared, recipe = tmp_path / "My Drive", cpu_recipe(machine("linux-cpu"))
     monkeypatch.setenv("AIDEMO_WHEELS", str(shared))
     assert wheels.wheel_folder() == shared
-    for version in ("0.3.38", "0.3.100", "0.9.0"):
+    for version in ("0.3.30", "0.3.38", "0.3.39"):
         tiny_wheel(shared / "wheels/one", version=version)
     wheels.record(shared / "wheels/one", recipe)
     shutil.copytree(shared / "wheels/one", shared / "damaged")
     (shared / "damaged/recipe.json").write_text("[")
     [kept] = wheels.kept_wheels()
-    assert "0.3.100" in kept.path
+    assert "0.3.38" in kept.path
     monkeypatch.setattr(os, "access", lambda *_: False)  # as in a Kaggle dataset
     assert wheels.wheel_folder() == tmp_path / "home/wheels"
 

@@ -1,4 +1,8 @@
+import functools
+import http.server
 import sys
+import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -21,8 +25,11 @@ def resolve(monkeypatch, tmp_path):
         monkeypatch.setenv(f"PIP_{name}", str(value))
     monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
 
+    monkeypatch.setattr(packages, "undone_if_harmful", nullcontext)
+    monkeypatch.setattr(packages, "unmet", list)
+
     def run(name, torch):
-        monkeypatch.setattr(packages, "versions", lambda: {"torch": torch})
+        monkeypatch.setattr(packages, "versions", lambda: {"torch": torch} if torch else {})
         packages.install(WANTED, machine(name))
         logs = "".join(log.read_text() for log in (tmp_path / "home/logs").iterdir())
         return logs.partition("Would install ")[2].splitlines()[0]
@@ -47,6 +54,33 @@ def test_torch_is_left_alone_when_nothing_fits_the_driver(resolve):
 
 def test_a_cuda_13_driver_may_take_the_newest_torch(resolve):
     assert resolve("colab-t4", "2.8.0") == "quantizer-7.7 torch-2.14.1"
+
+
+def test_without_a_gpu_torch_comes_from_the_cpu_index_if_that_answers(
+    resolve, tmp_path, monkeypatch
+):
+    tiny_wheel(tmp_path / "cpu/torch", name="torch", version="2.14.1+cpu")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        monkeypatch.setenv("AIDEMO_TORCH_INDEX", f"http://127.0.0.1:{server.server_port}/cpu/")
+        assert resolve("linux-cpu", None) == "quantizer-7.7 torch-2.14.1+cpu"
+        for name, have in [
+            ("colab-t4", {}),
+            ("autodl-no-gpu", {}),
+            ("linux-cpu", {"torch": "2.8"}),
+        ]:
+            assert packages.cpu_torch_links(WANTED, have, machine(name)) == []
+        server.shutdown()
+    assert packages.cpu_torch_links(WANTED, {}, machine("linux-cpu")) == []
+
+
+def test_what_only_gptqmodel_would_replace_is_left_alone():
+    chosen = {"gptqmodel": "7.6.0", "torchao": "0.18.0", "numpy": "2.2.6", "protobuf": "7.37"}
+    colab = {"numpy": "2.1.3", "protobuf": "6.33.6", "torchao": "0.10.0"}
+    assert list(packages.without_needless(chosen, colab)) == ["gptqmodel"]
+    kept = packages.without_needless(chosen, {"numpy": "1.26.4"})
+    assert list(kept) == ["gptqmodel", "numpy", "protobuf"]
 
 
 def test_the_gentlest_attempt_comes_first():

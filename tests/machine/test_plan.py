@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from aidemo.machine import conda
 from aidemo.machine.facts import read_machine
 from aidemo.machine.install import plan_here
-from aidemo.machine.plan import Options, make_plan
+from aidemo.machine.plan import Options, make_plan, slow_start
 from aidemo.machine.probe import Engine
 from aidemo.machine.resources import GIB, Gpu
+from aidemo.machine.steps import InstallError
 from aidemo.machine.wheels import Kept
 from tests.machine.samples import machine
 
@@ -230,3 +232,29 @@ def test_a_description_survives_json(tmp_path):
     described = machine("kaggle-2xt4", kept=kept, engine=OFFLOADS)
     (tmp_path / "env.json").write_text(described.to_json(), encoding="utf-8-sig")
     assert read_machine(tmp_path / "env.json") == described
+
+
+def test_under_an_old_conda_the_official_cuda_wheel_gives_way_to_its_cure():
+    old = machine("autodl-4090", conda_libstdcxx=(3, 4, 29))
+    assert titles(old) == ["Compile with CUDA 12.1 for architecture 89"]
+    plan = make_plan(old, Options(compile_cuda=False))
+    assert "cu124" not in str(plan) and "#   conda install" in str(plan)
+    assert "cu124" in titles(replace(old, conda_libstdcxx=(3, 4, 30)))[0]
+
+
+def test_a_sound_cuda_wheel_is_not_replaced_for_condas_fault():
+    with pytest.raises(InstallError, match="conda install"):
+        plan_here(machine("autodl-4090", engine=Engine("0.3.38", conda.too_old())), Options())
+
+
+@pytest.mark.parametrize(
+    ("name", "archs", "slow"),
+    [
+        ("autodl-5090", "750,800,860,890,900", True),
+        ("autodl-5090", "1200", False),
+        ("autodl-4090", "750,800,860,890,900", False),
+    ],
+)
+def test_a_gpu_newer_than_the_wheels_machine_code_is_told_of_the_wait(name, archs, slow):
+    engine = replace(OFFLOADS, features=f"CUDA : ARCHS = {archs} | FORCE_MMQ = 1 |")
+    assert ("5090" in (slow_start(machine(name), engine) or "")) == slow

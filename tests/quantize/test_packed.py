@@ -12,9 +12,9 @@ import pytest
 import aidemo
 from aidemo.compare import compare
 from aidemo.course import made
-from aidemo.quantize import quantize
+from aidemo.quantize import packed, quantize
 from aidemo.quantize.packed import WINDOW, quiet_gptqmodel
-from tests.quantize.tiny import edit_json
+from tests.quantize.tiny import edit_json, first_layer
 
 WITHOUT_AIDEMO = """
 import sys
@@ -54,6 +54,40 @@ def test_our_clipping_search_chooses_what_the_librarys_does():
     assert torch.isclose(best_clip(awq, weight, inputs), theirs).float().mean() > 0.98
 
 
+def test_a_patch_whose_target_is_gone_fails():
+    with pytest.raises(ImportError, match="no SimpleNamespace.renamed"):
+        packed.patch(SimpleNamespace, "renamed", None)
+
+
+@pytest.mark.parametrize(("method", "form"), [("gptq", "gptq"), ("awq", "gemm")])
+def test_on_a_gpu_no_kernel_is_compiled_unless_asked(method, form, monkeypatch):
+    """gptqmodel's own choice, with every kernel told that it suits the GPU."""
+
+    def chosen():
+        with quiet_gptqmodel():
+            from gptqmodel.models._const import DEVICE
+            from gptqmodel.utils import importer
+
+            monkeypatch.setattr(importer, "validate_quant_linear", lambda *_, **__: (True, None))
+            settings = {"format": form, "quant_method": method, "device": DEVICE.CUDA}
+            return importer.select_quant_linear(4, 128, False, True, **settings).__name__
+
+    assert chosen() == {"gptq": "TritonV2Linear", "awq": "AwqTorchLinear"}[method]
+    monkeypatch.setenv("AIDEMO_KERNELS", "compiled")
+    assert re.search("Marlin|Machete|Swordfish", chosen())
+
+
+@pytest.mark.slow
+def test_granite_without_mamba_layers(tmp_path):
+    source = first_layer(aidemo.fetch("ibm-granite/granite-4.0-350m"), tmp_path / "granite")
+    edit_json(source / "config.json", layer_types=["attention"])
+    out = quantize(source, "gptq", tmp_path / "out", calibration_tokens=256).path
+    assert compare(source, out, window=64, max_tokens=64, repeats=0).models[1].kl < 1
+    edit_json(source / "config.json", layer_types=["mamba"])
+    with pytest.raises(RuntimeError, match="Mamba layers. Make a GGUF"):
+        quantize(source, "rtn", tmp_path / "other")
+
+
 def test_calibration_windows_come_from_the_whole_text():
     from aidemo.quantize.calibrated import spread_windows
 
@@ -90,8 +124,8 @@ def test_bits_group_size_and_calibration_text_can_be_chosen(one_layer, tmp_path,
     report = quantize(one_layer, "GPTQ", tmp_path / "out", bits=8, group_size=32, calibration=text)
     assert len("".join(capfd.readouterr())) < 200
     assert {path.name for path in tmp_path.iterdir()} == {text.name, "out"}
-    packed = next(row for row in report.types if row.type == "INT8")
-    assert packed.tensors == 7 and 8.75 <= packed.bits_per_weight < 8.85
+    row = next(row for row in report.types if row.type == "INT8")
+    assert row.tensors == 7 and 8.75 <= row.bits_per_weight < 8.85
     settings = [(f / "generation_config.json").read_text() for f in (one_layer, report.path)]
     assert json.loads(settings[0]) == json.loads(settings[1])
 

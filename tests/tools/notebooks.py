@@ -2,12 +2,14 @@
 
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+from tests.conftest import SMALL
 from tools import lessons
 
 
 def write_lesson(path, title="# A lesson", **code):
     """A title, the parameters, and a checked code cell for each keyword."""
-    defaults = 'PRESET = "auto"\nLANG = "en"'
+    defaults = 'PRESET = "auto"\nLANG = "en"\n'
+    defaults += f'print("Ready: {SMALL}, llama-cpp-python")'
     cells = [
         new_markdown_cell(title, id="title"),
         new_code_cell(defaults, id="parameters", metadata={"tags": ["parameters"]}),

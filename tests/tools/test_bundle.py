@@ -1,18 +1,30 @@
+import subprocess
+import sys
 import zipfile
 
+import nbformat
 import pytest
 
 from tools import bundle, lessons
 
 
 def test_solutions_can_be_left_out_of_both_editions(tmp_path):
+    wheel = tmp_path / "aidemo-1.0-py3-none-any.whl"
+    wheel.touch()
     for solutions in (True, False):
-        bundle.copy_lessons(tmp_path, solutions)
+        bundle.copy_lessons(tmp_path, wheel, solutions)
         for source in [*lessons.find(), *lessons.find(edition="zh")]:
             copy = tmp_path / source.relative_to(lessons.ROOT)
+            nbformat.validate(lessons.read(copy))
             found = {tag for cell in lessons.read(copy).cells for tag in lessons.tags(cell)}
             assert {"answer", "check"} <= found and ("solution" in found) == solutions
             assert "wrong_answer" not in copy.read_text(encoding="utf-8")
+
+
+def test_bundling_needs_only_the_standard_library():
+    subprocess.run(
+        [sys.executable, "-S", "-c", "import tools.bundle"], cwd=lessons.ROOT, check=True
+    )
 
 
 @pytest.mark.slow

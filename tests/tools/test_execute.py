@@ -6,6 +6,7 @@ import pytest
 
 from tests.tools.notebooks import edit, write_lesson
 from tools import execute, lessons, refresh
+from tools.run import run_lesson
 
 NOISY = """
 import os, sys
@@ -43,6 +44,8 @@ def test_a_failure_is_named_and_the_other_lessons_still_run(course, tmp_path, mo
     assert 'href="01_good.html"' in index and "<b>" not in index
     assert 'href="01_good.html"' in page and (folder / "01_good.html").exists()
     assert 'href="../../docs/chat.md#top"' in page
+    dead, passed = ((folder / f"{name}.html").read_text("utf-8") for name in ("02_dies", "01_good"))
+    assert dead.count("FAILED") == 2 and "FAILED" not in passed
 
 
 def test_refresh_stores_clean_outputs_that_validate_then_holds_the_code_to(course):
@@ -64,21 +67,26 @@ def test_refresh_stores_clean_outputs_that_validate_then_holds_the_code_to(cours
     edit(path, "total", "1 + 1")
     assert refresh.main(["--last-run"]) == 0
     results = execute.EXECUTED / "en" / "results.json"
-    results.write_text(results.read_text().replace("smol", "qwen"))
+    results.write_text(results.read_text().replace("SmolLM2", "Other"))
     assert refresh.main(["--last-run"]) == 1, "that run was of another model"
 
 
-def test_an_interrupted_run_does_not_count_as_the_pass_before_it(course, tmp_path, monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
+def test_after_ctrl_c_no_row_or_page_is_left_from_an_earlier_pass(course, tmp_path, monkeypatch):
+    paths = [write_lesson(course / name, last="1") for name in ("00_a.ipynb", "01_b.ipynb")]
+    execute.execute(paths, tmp_path, "smol")
+    edit(paths[0], "last", "1 / 0")
 
-    path = write_lesson(course / "00_a.ipynb")
-    earlier = [{"lesson": "00_a", "preset": "smol", "seconds": 1, "peak_bytes": 1}]
-    (tmp_path / "results.json").write_text(json.dumps(earlier))
-    monkeypatch.setattr(execute, "run_lesson", interrupt)
+    def run_or_interrupt(path, *arguments):
+        if path == paths[1]:
+            raise KeyboardInterrupt
+        return run_lesson(path, *arguments)
+
+    monkeypatch.setattr(execute, "run_lesson", run_or_interrupt)
     with pytest.raises(KeyboardInterrupt):
-        execute.execute([path], tmp_path, "smol")
-    assert execute.saved_results(tmp_path)["00_a"].error
+        execute.execute(paths, tmp_path, "smol")
+    index = (tmp_path / "index.html").read_text()
+    assert index.count("FAIL") == 2 and "01_b.html" not in index
+    assert "ZeroDivisionError" in (tmp_path / "00_a.html").read_text("utf-8")
 
 
 def test_lessons_are_chosen_by_number_or_name(course):

@@ -22,7 +22,9 @@ def path(course):
 
 def test_only_the_language_parameter_differs(path):
     sources = [cell.source for cell in lessons.read(lessons.chinese(path)).cells]
-    assert sources == ["# 一课", 'PRESET = "auto"\nLANG = "zh"', "print(1)"]
+    parameters = lessons.read(path).cells[1].source
+    assert sources == ["# 一课", parameters.replace('"en"', '"zh"'), "print(1)"]
+    assert 'LANG = "zh"' in sources[1]
 
 
 def test_changed_code_is_noticed_and_copied(path):

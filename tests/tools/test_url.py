@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from tests.tools.notebooks import edit, write_lesson
@@ -32,6 +34,18 @@ def test_each_edition_gets_the_source_and_badges_that_open_itself(pair, url):
         assert setup.endswith("lesson = aidemo.setup()")
 
 
+@pytest.mark.parametrize(
+    "remote", ["https://li:token@github.com/li/llm.git", "ssh://git@github.com:22/li/llm"]
+)
+def test_the_address_defaults_to_the_clones_remote(pair, tmp_path, monkeypatch, remote):
+    monkeypatch.setattr(lessons, "ROOT", tmp_path)
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    with pytest.raises(ValueError, match="no remote"):
+        write_address("", "main")
+    subprocess.run(["git", "remote", "add", "origin", remote], cwd=tmp_path, check=True)
+    assert 'SOURCE = "git+https://github.com/li/llm' in write_address("", "main")
+
+
 def test_another_host_gets_no_badges_and_none_undoes_everything(pair):
     before = [path.read_bytes() for path in pair]
     write_address("https://github.com/li/llm", "main")
@@ -46,7 +60,6 @@ def test_another_host_gets_no_badges_and_none_undoes_everything(pair):
 @pytest.mark.parametrize(
     ("url", "branch"),
     [
-        ("", "main"),
         ("li/llm", "main"),
         ("https://li:token@github.com/li/llm", "main"),
         ("https://github.com/li/llm/tree/main", "main"),
