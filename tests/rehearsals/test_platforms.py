@@ -6,6 +6,7 @@ this machine's build, offered as a kept wheel. The models are the miniature Qwen
 
 import json
 import os
+import shutil
 import subprocess
 import zipfile
 
@@ -50,6 +51,12 @@ def course(tmp_path_factory):
     bundle.bundle(folder / "course.zip")
     zipfile.ZipFile(folder / "course.zip").extractall(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def tidy(tmp_path):
+    yield
+    shutil.rmtree(tmp_path)  # pytest would keep each environment's gigabytes
 
 
 class Platform:
