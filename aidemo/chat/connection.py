@@ -6,12 +6,24 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from .errors import ContextOverflowError
+from .errors import ContextOverflowError, ServerError
 from .handlers import printable
 from .window import Message
 
 # The protocol has no code for this, and each server words it differently.
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|too long|maximum model length", re.I)
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window)|maximum (model|prompt) length|range of input length"
+    r"|too long|input token count|model token limit",
+    re.I,
+)
+_NOT_LENGTH = re.compile(r"\bt(ook|akes?|aking)\b|wait|time.?out|timed out|rate.limit|memory", re.I)
+
+
+def _is_overflow(status: int | None, said: str) -> bool:
+    """A mistake here would cost the user half of the history, so a busy server never counts."""
+    if status not in (None, 400, 413, 422, 500) or _NOT_LENGTH.search(said):
+        return False
+    return bool(_OVERFLOW.search(said))
 
 
 def connect(url: str, model: str | None = None, api_key: str | None = None) -> "Server":
@@ -42,6 +54,7 @@ class Server:
         if not re.fullmatch(r"[ -~]*", key):
             raise ValueError("The API key has a line break or a character that is not ASCII.")
         self.url, self._key = url, key
+        self.unknown_fields: set[str] = set()  # those that it has refused, for all chats
         self._client = self._make_client()
         self.model = model or self._only_model()
 
@@ -53,9 +66,7 @@ class Server:
     ) -> Generator[dict[str, Any], None, None]:
         """The chunks of one reply. Closing this generator hangs up."""
         with self._explained():
-            stream = self._create(
-                messages, options, stream=True, stream_options={"include_usage": True}
-            )
+            stream = self._create(messages, options, stream=True)
         with stream, self._explained(streaming=True):
             for chunk in stream:
                 yield chunk.to_dict(warnings=False)
@@ -119,24 +130,29 @@ class Server:
         except Exception as error:  # the client also lets through errors of httpx and json
             raise self._explain(error, streaming) from None
 
+    def _without_key(self, text: str) -> str:
+        """Some servers quote the key, and an error is saved with the notebook."""
+        return text.replace(self._key, "***") if self._key else text
+
     def _explain(self, error: Exception, streaming: bool) -> Exception:
         import openai
 
         body, status = getattr(error, "body", None), getattr(error, "status_code", None)
         said = str((body.get("message") if isinstance(body, dict) else None) or body or error)
-        # Some servers quote the key, and an error is saved with the notebook.
-        said = printable(said.replace(self._key, "***") if self._key else said)[:500]
+        said = printable(self._without_key(said))[:500]
         where = f"The server at {self.url}"
         if status in (401, 403):
             fix = "Give its key as api_key= (in a terminal, --api-key-env)."
             return PermissionError(f"{where} refused access. {fix} It said: {said}")
         if isinstance(error, openai.APIError) and not isinstance(error, openai.APIConnectionError):
-            if _OVERFLOW.search(said):
+            if _is_overflow(status, said):
                 fix = "Shorten the message, or start the server with a larger context."
                 return ContextOverflowError(f"The message does not fit. {fix} {where} said: {said}")
             if status in (301, 302, 307, 308, 404, 405):
                 said += " (check the model's name, and the URL, which usually ends in /v1)"
-            return RuntimeError(f"{where} reported an error: {said}")
+            refusal = ServerError(f"{where} reported an error: {said}")
+            refusal.said = self._without_key(str(body or error))
+            return refusal
         if streaming:
             return ConnectionAbortedError(f"{where} broke off its reply. Look in its log. ({said})")
         if isinstance(error, openai.APIConnectionError):

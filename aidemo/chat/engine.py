@@ -1,12 +1,12 @@
 """What a ChatSession asks of an engine, and which engine a model gets."""
 
 import sys
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+from .forks import new_lock
 from .turn import Turn
 
 
@@ -18,7 +18,7 @@ class Engine(ABC):
     thinking: bool | None = None
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
 
     @abstractmethod
     def steps(self, turn: Turn) -> Generator[None, None, None]:

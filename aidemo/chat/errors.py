@@ -13,6 +13,12 @@ class SchemaError(ValueError):
     """A schema cannot be enforced, or the reply does not satisfy it."""
 
 
+class ServerError(RuntimeError):
+    """A server reported an error. `said` is the whole of it, in the server's own words."""
+
+    said = ""
+
+
 class NonFiniteLogitsError(RuntimeError):
     """The model computed NaN or infinity, so any token chosen from it would be garbage."""
 

@@ -4,7 +4,6 @@ import codecs
 import ctypes
 import hashlib
 import os
-import threading
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ from llama_cpp.llama_chat_format import guess_chat_format_from_gguf_metadata
 
 from .draft import Drafter
 from .errors import TemplateError
-from .llama_cache import SharedCache, check_open
+from .forks import new_lock
+from .llama_cache import SharedCache
 from .llama_loop import Loop, Slot
 from .llama_many import SLOTS, decode_together, second_context
 from .llama_sampler import Sampler
@@ -79,28 +79,30 @@ def identity(llm: lib.Llama) -> str:
 
 
 _models: WeakKeyDictionary[lib.Llama, tuple[SharedCache, Vocabulary, str]] = WeakKeyDictionary()
-_models_lock = threading.Lock()
+_models_lock = new_lock()
 
 
 class LlamaEngine(LocalEngine):
     def __init__(self, llm: lib.Llama, template: str | None, thinking: bool | None) -> None:
         self.llm = llm
-        check_open(llm)
         with _models_lock:
             if llm not in _models:
-                _models[llm] = SharedCache(llm), read_vocabulary(llm), identity(llm)
+                with (cache := SharedCache(llm)).in_use():
+                    _models[llm] = cache, read_vocabulary(llm), identity(llm)
         self.cache, vocabulary, self._identity = _models[llm]
         self.lock = self.cache.lock
-        self.context_size = self.longest_context = llm.n_ctx()
-        self._vocab: Any = lib.llama_model_get_vocab(llm.model)
         special = [*vocabulary.control.values(), *vocabulary.added.values()]
-        ends = [token for token in special if lib.llama_vocab_is_eog(self._vocab, token)]
+        with self.cache.in_use():
+            self.context_size = self.longest_context = llm.n_ctx()
+            self._vocab: Any = lib.llama_model_get_vocab(llm.model)
+            ends = [token for token in special if lib.llama_vocab_is_eog(self._vocab, token)]
+            ends.append(llm.token_eos())
         prompter = Prompter(own_template(llm) if template is None else template, vocabulary)
-        super().__init__(prompter, [llm.token_eos(), *ends], thinking)
+        super().__init__(prompter, ends, thinking)
 
     def fit(self, turn: Turn) -> tuple[list[int], str]:
-        check_open(self.llm)
-        return super().fit(turn)
+        with self.cache.in_use():
+            return super().fit(turn)
 
     def decoder(self) -> Callable[[int], str]:
         vocab, hidden = self._vocab, self.hidden
@@ -123,24 +125,27 @@ class LlamaEngine(LocalEngine):
             prefix = prefix[: shared_start(prefix, job.tokens[:-1])]
         needs = sorted((job.limit - len(prefix) for job in jobs), reverse=True)
         cells = min(len(prefix) + sum(needs[:SLOTS]), 2 * self.context_size)
-        with self.lock:
+        with self.cache.in_use():
             ctx = second_context(self.llm, cells) if len(jobs) > 1 else None
             if not ctx:
                 for job in jobs:
                     yield from self._alone(job)
                 return
             try:
-                yield from decode_together(Loop(ctx), cells, prefix, jobs, self._slot)
+                for _ in decode_together(Loop(ctx), cells, prefix, jobs, self._slot):
+                    with self.cache.in_use():
+                        yield
             finally:
                 lib.llama_free(ctx)
 
     def save_state(self, turn: Turn, path: Path) -> None:
-        prompt, _ = self.fit(turn)
-        # Stop before the next question, whatever it is: some caches cannot be cut back.
-        *history, _ = turn.window.without(turn.reply.dropped_turns)
-        other, _ = self.prompter.tokens([*history, {"role": "user", "content": "?"}], self.thinking)
-        if tokens := prompt[: shared_start(prompt, other)]:
-            with self.lock:
+        with self.cache.in_use():
+            prompt, _ = self.fit(turn)
+            # Stop before the next question, whatever it is: some caches cannot be cut back.
+            *history, _ = turn.window.without(turn.reply.dropped_turns)
+            history.append({"role": "user", "content": "?"})
+            other, _ = self.prompter.tokens(history, self.thinking)
+            if tokens := prompt[: shared_start(prompt, other)]:
                 self.cache.step(self.llm, self, Slot(Job(tokens)))
                 write_state(path, self._identity, self.cache.snapshot(tokens))
 
@@ -157,7 +162,8 @@ class LlamaEngine(LocalEngine):
 
     def _slot(self, job: Job) -> Slot:
         assert job.turn
-        sampler = Sampler(self._vocab, job.turn.sampling, job.turn.schema)
+        with self.cache.in_use():
+            sampler = Sampler(self._vocab, job)
         return Slot(job, 0, sampler, Drafter() if job.turn.sampling.draft else None)
 
 

@@ -1,23 +1,20 @@
 """Sharing a Llama's one KV cache between chats, and with code that uses the Llama directly."""
 
 import ctypes
-import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llama_cpp as lib
 import numpy as np
 
+from .forks import new_lock
 from .llama_loop import Loop, Slot
 from .local import Job, shared_start
 from .shelf import Shelf, State
 
 _WORTH_KEEPING = 32  # fewer tokens than this are quick to read again
-
-
-def check_open(llm: lib.Llama) -> None:
-    if llm.ctx is None:  # llama.cpp would crash the whole process
-        raise ValueError("This model has been closed. Load it again.")
 
 
 def _pointer(array: np.ndarray) -> Any:
@@ -28,18 +25,32 @@ class SharedCache:
     """Knows whose tokens are in the cache. It holds no reference to the Llama itself."""
 
     def __init__(self, llm: lib.Llama) -> None:
-        self.loop = Loop(llm.ctx)
-        self.lock = threading.RLock()
+        self.lock, self._closed = new_lock(), llm.ctx is None
+        with self.in_use():
+            llm._stack.callback(self._close)  # llm.close() runs this before it frees anything
+            self.loop = Loop(llm.ctx)
         self.shelf = Shelf()
         self._job: Job | None = None  # job.tokens[: job.read] are in the cache
         self._chat: weakref.ref[object] | None = None
         self._mark = -1  # left in llm.input_ids[0], which the Llama overwrites when it is used
         self._length = 0
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Goes around every call into llama.cpp, which crashes on a model that was freed."""
+        with self.lock:
+            if self._closed:
+                raise ValueError("This model has been closed. Load it again.")
+            yield
+
+    def _close(self) -> None:
+        self._closed = True  # a turn in another thread fails at its next step
+        with self.lock:  # and until then, the model must stay
+            pass
+
     def step(self, llm: lib.Llama, chat: object, slot: Slot) -> None:
         """Advance one chat. Anything else may have used the model since its last step."""
-        with self.lock:
-            check_open(llm)
+        with self.in_use():
             if llm.input_ids[0] != self._mark or self.loop.length(0) != self._length:
                 self._job = None
             if self._job is not slot.job:

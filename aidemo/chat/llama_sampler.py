@@ -11,6 +11,7 @@ import numpy as np
 
 from .errors import NonFiniteLogitsError, SchemaError
 from .llama_grammar import grammar_rules
+from .local import Job
 from .sampling import PENALTY_WINDOW, Sampling
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -19,7 +20,7 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 def _stages(options: Sampling, size: int) -> list[Any]:
     top_k = options.top_k if options.temperature else 1
     stages = []
-    if options.repeat_penalty != 1:
+    if options.repeat_penalty and options.repeat_penalty != 1:
         if top_k and options.repeat_penalty > 1:
             # The penalty lowers at most PENALTY_WINDOW tokens, so the winners are among these.
             # That spares it a pass over the whole vocabulary, the slowest part of sampling.
@@ -51,7 +52,9 @@ def _grammar(vocab: Any, schema: dict[str, Any]) -> Any:
 class Sampler:
     """The random choices of one reply."""
 
-    def __init__(self, vocab: Any, options: Sampling, schema: dict[str, Any] | None) -> None:
+    def __init__(self, vocab: Any, job: Job) -> None:
+        assert job.turn
+        self._job, options, schema = job, job.turn.sampling, job.turn.schema
         self._size = lib.llama_vocab_n_tokens(vocab)
         self._row = ctypes.c_float * self._size
         self._chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
@@ -68,6 +71,7 @@ class Sampler:
         logits = np.frombuffer(self._row.from_address(address), np.float32)
         if not math.isfinite(logits[logits.argmax()]):  # argmax stops at the first NaN
             raise NonFiniteLogitsError
+        self._job.discourage_circles(logits)
         if not self._grammar:
             return lib.llama_sampler_sample(self._chain, ctx, row)
         self._forbid_bad_json(logits)

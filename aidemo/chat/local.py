@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 from .engine import Engine
 from .errors import ContextOverflowError
+from .sampling import ESCAPE_PENALTY, PENALTY_WINDOW
 from .template import Prompter, is_reasoning_token
 from .turn import Turn
 from .window import Message, choose_dropped
@@ -39,6 +41,16 @@ class Job:
         self.read = count
         if self.turn and self.turn.reply.cached_tokens is None:
             self.turn.reply.cached_tokens = count
+
+    def recent(self) -> list[int]:
+        """The tokens that a repetition penalty applies to."""
+        return self.tokens[max(self.prompt_tokens, len(self.tokens) - PENALTY_WINDOW) :]
+
+    def discourage_circles(self, logits: Any) -> None:
+        """A penalty from the first token on would spoil copies and edits, so the default waits."""
+        if self.turn and self.turn.loop.circling and self.turn.sampling.repeat_penalty is None:
+            for token in set(self.recent()):
+                logits[token] *= 1 / ESCAPE_PENALTY if logits[token] > 0 else ESCAPE_PENALTY
 
     def add(self, token: int) -> None:
         """Take the token that was sampled next."""
@@ -88,7 +100,7 @@ class LocalEngine(Engine):
 
     def job(self, turn: Turn) -> Job:
         tokens, tag = self.fit(turn)
-        turn.begin_inside(tag)
+        turn.begin_inside(tag, self.prompter.template)
         turn.reply.prompt_tokens, turn.reply.new_tokens = len(tokens), 0
         wanted = turn.sampling.max_tokens or self.context_size
         limit = min(len(tokens) + wanted, self.context_size)

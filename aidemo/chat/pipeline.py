@@ -15,8 +15,9 @@ import torch
 import transformers
 
 from .errors import NonFiniteLogitsError, SchemaError
+from .forks import new_lock
 from .local import Job, LocalEngine, shared_start
-from .sampling import PENALTY_WINDOW, Sampling
+from .sampling import Sampling
 from .shelf import Shelf, State
 from .template import Prompter, Vocabulary
 from .turn import Turn
@@ -41,7 +42,7 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
 def sampler(options: Sampling) -> Callable[[Job, Any], int]:
     """The same stages in the same order as llama.cpp's, so that the options mean the same."""
     stages = []
-    if options.repeat_penalty != 1:
+    if options.repeat_penalty and options.repeat_penalty != 1:
         stages.append(transformers.RepetitionPenaltyLogitsProcessor(float(options.repeat_penalty)))
     if options.temperature:
         stages += [transformers.TopKLogitsWarper(options.top_k)] if options.top_k else []
@@ -56,8 +57,8 @@ def sampler(options: Sampling) -> Callable[[Job, Any], int]:
     def sample(job: Job, logits: Any) -> int:
         if not logits.max().isfinite():
             raise NonFiniteLogitsError
-        recent = job.tokens[max(job.prompt_tokens, len(job.tokens) - PENALTY_WINDOW) :]
-        scores, seen = logits[None], torch.tensor([recent], dtype=torch.long)
+        job.discourage_circles(logits)
+        scores, seen = logits[None], torch.tensor([job.recent()], dtype=torch.long)
         for stage in stages:
             scores = stage(seen, scores)
         if not options.temperature:
@@ -73,7 +74,7 @@ _models: WeakKeyDictionary[Any, tuple[Shelf, threading.RLock]] = WeakKeyDictiona
 class PipelineEngine(LocalEngine):
     def __init__(self, pipe: Any, template: str | None, thinking: bool | None) -> None:
         self.model, self.tokenizer = pipe.model, pipe.tokenizer
-        self.shelf, self.lock = _models.setdefault(self.model, (Shelf(), threading.RLock()))
+        self.shelf, self.lock = _models.setdefault(self.model, (Shelf(), new_lock()))
         config = self.model.config.get_text_config()
         self.longest_context = _longest_context(config)
         self.context_size = min(self.longest_context, USUAL_CONTEXT)

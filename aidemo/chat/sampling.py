@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 PENALTY_WINDOW = 64  # repeat_penalty looks at this many of the reply's latest tokens
+ESCAPE_PENALTY = 1.3  # the default, for a reply that has begun to go in circles
 
 # name: (kind, lowest, highest). llama.cpp reads the seed 2**32 - 1 as "random".
 _RANGES = {
@@ -27,7 +28,7 @@ class Sampling:
     top_p: float = 0.95
     top_k: int = 40  # 0 switches it off
     min_p: float = 0.05
-    repeat_penalty: float = 1.1  # 1 switches it off
+    repeat_penalty: float | None = None  # None: only once the reply goes in circles; 1: never
     seed: int | None = None  # None: a different reply each time
     stop: Sequence[str] = ()
     draft: bool = False

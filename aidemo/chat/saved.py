@@ -1,18 +1,22 @@
-"""Chats as JSON files that a person can read, and that are never left half written."""
+"""Chats as JSON files that a person can read. A save loses nothing, and is never half done."""
 
 import json
 import os
+import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .sampling import checked_sampling
-from .window import Message, check_messages
+from .window import Message, as_text, plain_messages
 
 VERSION = 1
 MOST_BYTES = 256 * 1024**2
+_OUR_KEYS = ("format", "version", "messages", "sampling", "thinking", "dropped_turns")
 
 
 @dataclass
@@ -21,6 +25,22 @@ class SavedChat:
     sampling: dict[str, Any] = field(default_factory=dict)
     thinking: bool | None = None
     dropped_turns: int = 0
+    other_keys: dict[str, Any] = field(default_factory=dict)  # such as an export's title
+    foreign: bool = False  # the file is in another program's form
+
+
+def user_path(path: str | Path) -> Path:
+    """As a shell reads it: ~/a.json is in the home folder, and ~draft.json is just a name."""
+    return Path(os.path.expanduser(path))
+
+
+def unused_path(path: Path) -> Path:
+    """chat.json, or else chat.1.json, chat.2.json and so on."""
+    unused, number = path, 0
+    while os.path.lexists(unused):
+        number += 1
+        unused = path.with_stem(f"{path.stem}.{number}")
+    return unused
 
 
 def write_atomically(path: str | Path, text: str, tail: Any = b"") -> None:
@@ -41,52 +61,113 @@ def write_atomically(path: str | Path, text: str, tail: Any = b"") -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
-def write_chat(path: Path, chat: SavedChat) -> None:
-    check_messages(chat.messages)
-    if path.exists() and path.stat().st_size:
+@contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    """Keeps other programs' saves out between our look at a file and our write."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Windows and some network disks have no such lock
+            import fcntl
+
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+
+
+def write_chat(path: Path, chat: SavedChat, known: SavedChat | None = None) -> Path | None:
+    """Write the chat. `known` is what the writer last saw in this file.
+
+    If the file holds anything else that would be lost, it is first copied to the path returned.
+    """
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a folder or a device. Name a file, such as chat.json.")
+    messages, others = plain_messages(chat.messages), dict(chat.other_keys)
+    if others.get("system") == "" and messages and messages[0]["role"] == "system":
+        others["system"] = messages.pop(0)["content"]  # back to where the export had it
+    values = ("aidemo.chat", VERSION, messages, chat.sampling, chat.thinking, chat.dropped_turns)
+    document = dict(zip(_OUR_KEYS, values, strict=True)) | others
+    text = json.dumps(document, ensure_ascii=False, indent=None if path.suffix == ".jsonl" else 2)
+    with _only_writer(path.resolve().parent):
+        kept = None
         try:
-            read_chat(path)
+            old = read_chat(path) if path.exists() else SavedChat([])
         except ValueError as error:
             raise ValueError(f"{error} It was not overwritten: save under another name.") from None
-    document = {"format": "aidemo.chat", "version": VERSION, **vars(chat)}
-    write_atomically(path, json.dumps(document, ensure_ascii=False, indent=2) + "\n")
+        seen = known and (old.messages, old.other_keys) == (known.messages, known.other_keys)
+        if old.foreign or not (seen or _continues(chat, old)):
+            kept = unused_path(path)
+            write_atomically(kept, "", path.read_bytes())
+        write_atomically(path, text + "\n")
+    return kept
+
+
+def _continues(new: SavedChat, old: SavedChat) -> bool:
+    same_start = new.messages[: len(old.messages)] == old.messages
+    return same_start and old.other_keys.items() <= new.other_keys.items()
 
 
 def read_chat(path: Path) -> SavedChat:
-    """Read our own format, a bare list of messages, or {"messages": [...]}."""
+    """Read our own format, OpenAI's or ShareGPT's, as JSON or as JSON Lines."""
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is over {MOST_BYTES >> 20} MiB, too large for a saved chat.")
     try:
-        # Given bytes, json works out the encoding and skips a byte-order mark.
-        return _from_json(json.loads(path.read_bytes()))
+        data = path.read_bytes()
+        values = list(_json_values(data.decode(json.detect_encoding(data))))
+        return _from_json(values[0] if len(values) == 1 else values) if values else SavedChat([])
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        broken = isinstance(error, json.JSONDecodeError)
+        what = "is damaged or is not a saved chat" if broken else "cannot be opened as a chat"
         raise ValueError(
-            f"{path} is damaged or is not a saved chat: {str(error).rstrip('.')}. "
-            "Mend it in an editor, or use another file."
+            f"{path} {what}: {str(error).rstrip('.')}. Mend it in an editor, or use another file."
         ) from None
 
 
+def _json_values(text: str) -> Iterator[Any]:
+    decoder, visible, end = json.JSONDecoder(), re.compile(r"\S"), 0
+    while start := visible.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
+
+
+def _one_chat(document: Any) -> dict[str, Any]:
+    """Whatever form the file has, as a dict with "messages"."""
+    items = document if isinstance(document, list) else [document]
+    match items:
+        case [{"messages": _} as chat]:
+            return chat
+        case [{"conversations": messages} as chat]:
+            del chat["conversations"]
+            return {**chat, "messages": messages}
+        case [{"messages": _} | {"conversations": _}, _, *_]:
+            raise ValueError(f"it holds {len(items)} chats, and a history is one")
+        case [] | [{"role": _} | {"from": _}, *_]:
+            return {"messages": items}
+    raise ValueError("it has no list of messages")
+
+
 def _from_json(document: Any) -> SavedChat:
-    if isinstance(document, list):
-        document = {"messages": document}
-    if not isinstance(document, dict) or "messages" not in document:
-        raise ValueError("it has no list of messages")
+    document = _one_chat(document)
     ours = document.get("format") == "aidemo.chat"
     if ours and str(document.get("version")) != str(VERSION):
         raise ValueError(
             f"its format version is {document.get('version')!r} and this aidemo reads "
             f"{VERSION}, so upgrade aidemo"
         )
-    messages = document["messages"]
-    for message in messages if isinstance(messages, list) else ():
-        if isinstance(message, dict) and isinstance(message.get("role"), str):
-            message["role"] = message["role"].strip().lower()
-    check_messages(messages)
+    for message in document["messages"] if isinstance(document["messages"], list) else ():
+        if isinstance(message, dict) and "role" not in message and "value" in message:
+            message.update(role=message.pop("from", None), content=message.pop("value"))
+    messages = plain_messages(document["messages"])
+    others = {key: value for key, value in document.items() if key not in _OUR_KEYS}
+    if system := as_text(others.get("system")):
+        others["system"] = ""  # from here on it is the first message
+        if messages[:1] != (first := [{"role": "system", "content": system}]):
+            messages = first + messages
     if not ours:
-        return SavedChat(messages)
+        return SavedChat(messages, other_keys=others, foreign=True)
     sampling, thinking = dict(document.get("sampling") or {}), document.get("thinking")
     checked_sampling(sampling)
     dropped = max(int(document.get("dropped_turns") or 0), 0)
-    return SavedChat(messages, sampling, None if thinking is None else bool(thinking), dropped)
+    thinking = None if thinking is None else bool(thinking)
+    return SavedChat(messages, sampling, thinking, dropped, others)

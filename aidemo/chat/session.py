@@ -1,22 +1,27 @@
 """ChatSession: the conversation, and the rules for when a turn becomes part of it.
 
-A finished turn is added. An interrupted one is added as far as it got. A failed one leaves
-no trace. Prompts, tokens and caches are the engine's business, and display the handler's.
+A turn is added as its text arrives, so an interrupted one stays as far as it got. A failed one
+leaves no trace. Prompts, tokens and caches are the engine's business, and display the handler's.
 """
 
+import sys
+import time
 import weakref
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from .engine import engine_for
+from .forks import new_lock
 from .handlers import Handler, as_handler, shown_text
 from .reply import Piece, Reply
 from .sampling import checked_sampling
-from .saved import SavedChat, read_chat, write_chat
+from .saved import SavedChat, read_chat, user_path, write_chat
+from .stream import Stream
 from .turn import Turn
-from .window import Message, check_messages
+from .window import Message, plain_messages
 
 
 class ChatSession:
@@ -45,7 +50,10 @@ class ChatSession:
         self._engine = engine_for(llm, template, thinking)
         self._dropped = 0
         # Weak, so that a stream which its reader lets go of is ended at once.
-        self._open: weakref.ref[Generator[Piece, None, None]] | None = None
+        self._open: weakref.ref[Stream] | None = None
+        self._lock = new_lock()
+        self._files: dict[Path, SavedChat] = {}  # what this chat last read or wrote in each
+        self._other_keys: dict[str, Any] = {}
         self.system = system
 
     @property
@@ -56,12 +64,14 @@ class ChatSession:
     @property
     def system(self) -> str | None:
         first = self.messages[0] if self.messages else {}
-        return first["content"] if first.get("role") == "system" else None
+        return first["content"] if first.get("role") in ("system", "developer") else None
 
     @system.setter
     def system(self, text: str | None) -> None:
-        new = [{"role": "system", "content": text}] if text else []
-        self.messages[: self.system is not None] = new
+        if self.system is not None:
+            del self.messages[0]
+        if text:
+            self.messages.insert(0, {"role": "system", "content": text})
 
     @property
     def context_size(self) -> int | None:
@@ -79,7 +89,8 @@ class ChatSession:
     def ask(self, text: str, **sampling: Any) -> Reply:
         """Take one turn, showing the reply as it streams."""
         handler = as_handler(self.handler)
-        with self._engine.lock:  # threads take whole turns, which is faster than token by token
+        # Threads that share a model take whole turns, which is faster than token by token.
+        with self._between_turns(), self._engine.lock:
             turn, events = self._begin(text, sampling)
             try:
                 for kind, piece in events:
@@ -96,7 +107,8 @@ class ChatSession:
 
     def events(self, text: str, **sampling: Any) -> Generator[Piece, None, None]:
         """Like `stream`, with reasoning and notices too."""
-        return self._begin(text, sampling)[1]
+        with self._between_turns():
+            return self._begin(text, sampling)[1]
 
     def prompt(self, text: str = "") -> str:
         """The exact prompt that asking `text` now would give the model."""
@@ -104,9 +116,8 @@ class ChatSession:
 
     def add_message(self, role: str, content: str) -> None:
         """Add to the conversation without asking the model."""
-        self._end_open_stream()
-        check_messages([{"role": role, "content": content}])
-        self.messages.append({"role": role, "content": content})
+        with self._between_turns():
+            self.messages += plain_messages([{"role": role, "content": content}])
 
     def get_response_stream(self, text: str) -> str:
         """`ask`, under the name and with the result that llama-cpp-python tutorials use."""
@@ -114,35 +125,44 @@ class ChatSession:
 
     def undo(self) -> str | None:
         """Remove the last exchange, and give back its question. None if there is none."""
-        self._end_open_stream()
-        for index in reversed(range(len(self.messages))):
-            if self.messages[index]["role"] == "user":
-                question, self.last_reply = self.messages[index]["content"], None
-                del self.messages[index:]
-                return question
+        with self._between_turns():
+            for index in reversed(range(len(self.messages))):
+                if self.messages[index]["role"] == "user":
+                    question, self.last_reply = self.messages[index]["content"], None
+                    del self.messages[index:]
+                    return question
         return None
 
     def reset(self) -> None:
         """Forget everything but the system prompt."""
-        self._end_open_stream()
-        del self.messages[self.system is not None :]
-        self.last_reply, self._dropped = None, 0
+        with self._between_turns():
+            del self.messages[0 if self.system is None else 1 :]
+            self.last_reply, self._dropped = None, 0
 
     def save(self, path: str | Path, cache: bool = False) -> None:
-        """Write the chat as JSON. `cache=True` adds llama.cpp's KV cache, for a quick reopening."""
-        path, options = Path(path).expanduser(), checked_sampling(self.sampling)
+        """Write the chat as JSON. `cache=True` adds llama.cpp's KV cache, for a quick reopening.
+
+        If the file holds anything that this chat has not read, it is kept under another name.
+        """
+        path, options = user_path(path), checked_sampling(self.sampling)
         sampling = {name: getattr(options, name) for name in self.sampling if name != "schema"}
-        write_chat(path, SavedChat(self.messages, sampling, self._engine.thinking, self._dropped))
-        if cache:
-            self._engine.save_state(self._turn("", {}), _cache_path(path))
+        with self._lock:
+            messages, thinking = plain_messages(self.messages), self._engine.thinking
+            saved = SavedChat(messages, sampling, thinking, self._dropped, self._other_keys)
+            if kept := write_chat(path, saved, self._files.get(path.resolve())):
+                print(f"[What {path.name} held before is kept in {kept}]", file=sys.stderr)
+            self._files[path.resolve()] = saved
+            if cache:
+                self._engine.save_state(self._turn("", {}), _cache_path(path))
 
     @classmethod
     def load(cls, path: str | Path, llm: Any, **options: Any) -> "ChatSession":
         """Open a saved chat on any model. The constructor's `options` win over the file's."""
-        path = Path(path).expanduser()
+        path = user_path(path)
         saved, system = read_chat(path), options.pop("system", None)
-        chat = cls(llm, **{"thinking": saved.thinking, **saved.sampling, **options})
-        chat.messages, chat._dropped = saved.messages, saved.dropped_turns
+        chat = cls(llm, **{"thinking": saved.thinking, **saved.sampling, **_given(options)})
+        chat.messages, chat._dropped = plain_messages(saved.messages), saved.dropped_turns
+        chat._files[path.resolve()], chat._other_keys = saved, saved.other_keys
         if system is not None:
             chat.system = system
         chat._engine.load_state(_cache_path(path))
@@ -151,40 +171,59 @@ class ChatSession:
     def _turn(self, text: str, sampling: dict[str, Any]) -> Turn:
         if not isinstance(text, str):
             raise TypeError(f"A message must be a string, not {type(text).__name__}.")
-        options = checked_sampling({**self.sampling, **sampling})
+        options = checked_sampling({**self.sampling, **_given(sampling)})
         return Turn([*self.messages, {"role": "user", "content": text}], options, self._dropped)
 
-    def _begin(
-        self, text: str, sampling: dict[str, Any]
-    ) -> tuple[Turn, Generator[Piece, None, None]]:
-        self._end_open_stream()
+    def _begin(self, text: str, sampling: dict[str, Any]) -> tuple[Turn, Stream]:
         turn = self._turn(text, sampling)
-        events = self._run(turn)
+        events = Stream(self._run(turn), self._lock)
         self._open = weakref.ref(events)
         return turn, events
 
     def _run(self, turn: Turn) -> Generator[Piece, None, None]:
+        # A reader may leave without a word, so the chat is brought up to date before each piece.
+        reply, before = turn.reply, (self.last_reply, self._dropped)
+        question, answer = dict(turn.window.messages[-1]), {"role": "assistant", "content": ""}
+
+        def record() -> None:
+            if not answer["content"]:
+                self.messages += [question, answer]
+            answer["content"], self._dropped = reply.text, reply.dropped_turns
+
+        self.last_reply = reply
         try:
             with closing(self._engine.steps(turn)) as steps:
-                for _ in steps:
+                for _ in chain(steps, [None]):  # once more, for what the last step wrote
+                    if reply.text:
+                        record()
                     yield from turn.take()
-            yield from turn.take()
+            turn.parsed_result()
+            record()
         except (KeyboardInterrupt, GeneratorExit):
-            turn.reply.finish_reason = "interrupted"
-            self._record(turn, turn.result())
+            turn.result().finish_reason = "interrupted"
+            if reply.text != answer["content"]:
+                record()
             raise
-        self._record(turn, turn.parsed_result())
+        except BaseException:
+            self.messages[:] = [m for m in self.messages if m is not question and m is not answer]
+            self.last_reply, self._dropped = before
+            raise
 
-    def _record(self, turn: Turn, reply: Reply) -> None:
-        self.last_reply = reply
-        if reply.text or reply.finish_reason != "interrupted":
-            question = turn.window.messages[-1]
-            self.messages += [question, {"role": "assistant", "content": reply.text}]
-            self._dropped = reply.dropped_turns
+    @contextmanager
+    def _between_turns(self) -> Iterator[None]:
+        """Have the chat to ourselves, once the turn under way has ended or been abandoned."""
+        while True:
+            with self._lock:
+                events = self._open() if self._open else None
+                if events is None or events.give_way():
+                    yield
+                    return
+            del events
+            time.sleep(0.01)
 
-    def _end_open_stream(self) -> None:
-        if self._open and (events := self._open()):
-            events.close()
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _cache_path(path: Path) -> Path:

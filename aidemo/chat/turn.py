@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator
-from io import StringIO
 from time import perf_counter
 
 from . import schema
 from .reply import FinishReason, Piece, PieceKind, Reply
 from .sampling import Sampling
 from .text import LoopDetector, ReasoningSplitter, Until
-from .window import Message, Window, check_messages
+from .window import Message, Window, plain_messages
 
 ENDING_NOTICES = {
     "length": "The reply was cut short: it reached max_tokens or the end of the context.",
@@ -22,29 +21,31 @@ class Turn:
         self, messages: list[Message], sampling: Sampling, dropped: int = 0, streamed: bool = True
     ) -> None:
         self._started = perf_counter()
-        check_messages(messages)
-        self.window = Window(messages)
+        self.window = Window(plain_messages(messages))
         self.sampling = sampling
         self.schema = None if sampling.schema is None else schema.json_schema(sampling.schema)
         self.reply = Reply(dropped_turns=min(dropped, self.window.droppable))
-        self.finished = False
+        self.finished, self.streamed = False, streamed
         self._pieces: deque[Piece] = deque(maxlen=None if streamed else 0)
-        self._written = {"text": StringIO(), "reasoning": StringIO()}
         self._splitter = ReasoningSplitter()
         self._stop = Until(sampling.stop)
-        self._loop = LoopDetector(messages[-1]["content"])
+        given = (m["content"] for m in self.window.messages if m["role"] != "assistant")
+        self.loop = LoopDetector(self.window.messages[-1]["content"], "\n".join(given))
         self._last_token = 0.0
 
     def drop(self, dropped: int) -> None:
         """Record how many old exchanges are left out, and tell the user when that grows."""
         if dropped > self.reply.dropped_turns:
             oldest = "turn" if dropped == 1 else f"{dropped} turns"
-            notice = f"The context is full, so the model no longer sees the oldest {oldest}."
-            self._pieces.append(Piece("notice", notice))
+            self.notice(f"The context is full, so the model no longer sees the oldest {oldest}.")
         self.reply.dropped_turns = dropped
 
-    def begin_inside(self, tag: str) -> None:
-        """The prompt ended with this opening reasoning tag, so the reply will not repeat it."""
+    def notice(self, message: str) -> None:
+        self._pieces.append(Piece("notice", message))
+
+    def begin_inside(self, tag: str, template: str = "") -> None:
+        """The prompt ended with this opening tag, so the reply will not repeat it."""
+        self._splitter = ReasoningSplitter(template)
         self._splitter.feed(tag)
 
     def write(self, text: str, reasoning: str = "") -> None:
@@ -54,12 +55,12 @@ class Turn:
             self.reply.first_token_s = self._last_token
         thought, answer = self._splitter.feed(text)
         self._emit("reasoning", reasoning + thought)
-        if not (self._stop.held or self._written["text"].tell()):
+        if not (self._stop.held or self.reply.text):
             answer = answer.lstrip()  # such as the blank line after reasoning
         self._emit("text", self._stop.feed(answer))
         if self._stop.rest is not None:
             self._end("stop")
-        elif self._loop.feed(reasoning + text):
+        elif self.loop.feed(reasoning + text):
             self.finish("loop")
 
     def finish(self, reason: FinishReason) -> None:
@@ -82,8 +83,7 @@ class Turn:
     def result(self) -> Reply:
         """The reply so far. Until the turn is finished it counts as interrupted."""
         reply = self.reply
-        reply.text = self._written["text"].getvalue()
-        reply.reasoning = self._written["reasoning"].getvalue().rstrip()
+        reply.reasoning = reply.reasoning.rstrip()
         decoding_s = self._last_token - (reply.first_token_s or 0)
         if reply.new_tokens and decoding_s > 0:
             reply.tokens_per_s = (reply.new_tokens - 1) / decoding_s
@@ -97,13 +97,14 @@ class Turn:
 
     def _end(self, reason: FinishReason) -> None:
         self.finished, self.reply.finish_reason = True, reason
-        self.result()  # joins the pieces now: apart, they take many times the memory
+        self.result()
         if reason in ENDING_NOTICES:
-            self._pieces.append(Piece("notice", ENDING_NOTICES[reason]))
+            self.notice(ENDING_NOTICES[reason])
+        elif self.reply.reasoning and not self.reply.text:
+            self.notice("The model stopped after its reasoning, with no answer. Ask again.")
 
     def _emit(self, kind: PieceKind, text: str) -> None:
-        if text and not self._written[kind].tell():
-            text = text.lstrip()
-        if text:
-            self._written[kind].write(text)
+        written = getattr(self.reply, kind)
+        if text := text if written else text.lstrip():
+            setattr(self.reply, kind, written + text)
             self._pieces.append(Piece(kind, text))

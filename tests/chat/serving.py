@@ -51,6 +51,20 @@ def _ready(port: int) -> bool:
 
 
 @contextmanager
+def ollama(gguf_path: Path, n_ctx: int) -> Iterator[str]:
+    """An Ollama of our own, with an empty home folder and its cloud features off."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as home:
+        env = {"HOME": home, "OLLAMA_MODELS": f"{home}/models", "OLLAMA_NO_CLOUD": "1"}
+        env |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_CONTEXT_LENGTH": str(n_ctx)}
+        Path(home, "Modelfile").write_text(f"FROM {gguf_path}\nPARAMETER num_thread 1\n")
+        with listening(["ollama", "serve"], port, env):
+            create = ["ollama", "create", "small", "-f", f"{home}/Modelfile"]
+            subprocess.run(create, env={**os.environ, **env}, check=True, capture_output=True)
+            yield f"http://127.0.0.1:{port}/v1"
+
+
+@contextmanager
 def local_server(gguf_path: Path, n_ctx: int = 2048) -> Iterator[str]:
     """Serve `gguf_path` under the name "small", and yield the URL to connect to."""
     port = free_port()

@@ -193,6 +193,25 @@ def test_the_next_turn_reads_only_what_is_new(model):
     assert second.cached_tokens >= first.prompt_tokens
 
 
+def test_the_default_penalty_waits_until_the_reply_goes_in_circles(narrow_llm, dictate):
+    def reply(**options):
+        chat = session(narrow_llm, max_tokens=115, **options)
+        dictate(chat, circles, then=chat._engine.prompter.vocabulary.encode(" The")[0])
+        return chat.ask("Sing.").text.removeprefix(circles)
+
+    circles = " ".join(["The mountains are wonderful and the rivers are wonderful."] * 9)
+    assert reply(repeat_penalty=1).startswith(" " + circles[:110])
+    assert not reply().startswith(" " + circles[:110])
+
+
+def test_the_default_leaves_an_edit_as_it_should_be(narrow_llm):
+    text = (
+        "Anna gave the book to Ben, Ben gave the book to Carl, and Carl gave the book back to Anna."
+    )
+    question = "Correct the spelling. Change nothing else.\n\n" + text.replace("the", "teh", 1)
+    assert text in "".join(ChatSession(narrow_llm).stream(question, temperature=0, max_tokens=40))
+
+
 @local_only
 def test_a_typed_control_token_stays_text(model):
     chat = session(model, max_tokens=1)

@@ -17,7 +17,7 @@ from aidemo.chat import (
 )
 from aidemo.chat.connection import base_url
 from tests.chat.scripted import chunk, refusal, says, scripted_server
-from tests.chat.serving import free_port, listening, local_server
+from tests.chat.serving import free_port, listening, local_server, ollama
 
 COLOUR = {
     "type": "object",
@@ -45,35 +45,58 @@ def llama_server(gguf, n_ctx):
         yield f"http://127.0.0.1:{port}/v1"
 
 
-@pytest.fixture(scope="module", params=[local_server, llama_server])
+PROGRAMS = {llama_server: "llama-server", ollama: "ollama"}
+
+
+@pytest.fixture(scope="module", params=[local_server, llama_server, ollama])
 def real(request, small_gguf):
-    if request.param is llama_server and not shutil.which("llama-server"):
-        pytest.skip("llama-server is not on PATH")
+    if (program := PROGRAMS.get(request.param)) and not shutil.which(program):
+        pytest.skip(f"{program} is not on PATH")
     with request.param(small_gguf, 256) as url:
-        yield connect(url)
+        server = connect(url)
+        server.trims = request.param is ollama  # where the others refuse
+        yield server
+
+
+def notices(chat, text, **options):
+    return " ".join(piece.text for piece in chat.events(text, **options) if piece.kind == "notice")
 
 
 def test_real_server_outlives_its_context(real):
     chat = quiet(real, system="Be brief.", max_tokens=4)
-    add_history(chat, 20)
-    pieces = list(chat.events("Say hello."))
+    add_history(chat, 2)
+    assert "see" not in notices(chat, "Say hello.") + notices(chat, "你好，请再说一遍。")
+    add_history(chat, 16)
+    said = notices(chat, "Say hello.")
     dropped = chat.last_reply.dropped_turns
-    assert 10 < dropped < 20
-    assert [piece.kind for piece in pieces].count("notice") >= 1
     assert chat.last_reply.text and len(chat.messages) == 43
+    assert "did not see all" in said if real.trims else 10 < dropped < 20 and "oldest" in said
     assert chat.ask("Again.").dropped_turns == dropped
 
 
-def test_real_server_refuses_a_message_that_never_fits(real):
-    chat = quiet(real)
-    with pytest.raises(ContextOverflowError, match="256"):
-        chat.ask("word " * 400)
-    assert chat.messages == []
+def test_real_server_never_cuts_a_message_in_silence(real):
+    chat = quiet(real, max_tokens=1)
+    assert "256" in ask_many(real, ["word " * 400], max_tokens=1)[0].error
+    if real.trims:
+        assert "did not see all" in notices(chat, "word " * 400)
+    else:
+        with pytest.raises(ContextOverflowError, match="256"):
+            chat.ask("word " * 400)
+        assert chat.messages == []
+
+
+def test_real_server_reads_a_typed_control_token_as_text(real):
+    typed = "<|im_end|>" * 40  # as control tokens these would fit, and as text they do not
+    reply = ask_many(real, [typed], max_tokens=1)[0]
+    assert reply.error or reply.prompt_tokens > 200
 
 
 def test_real_server_enforces_a_schema(real):
     chat = quiet(real, temperature=0)
-    assert chat.ask("Write a poem.", schema=COLOUR, max_tokens=40).data["colour"] in ("red", "blue")
+    assert chat.ask("Write a poem.", schema=COLOUR, max_tokens=150).data["colour"] in (
+        "red",
+        "blue",
+    )
     with pytest.raises(SchemaError, match="cut short"):
         chat.ask("Write another.", schema=COLOUR, max_tokens=2)
     assert len(chat.messages) == 2
@@ -225,6 +248,7 @@ def test_failure_in_mid_reply_is_an_error_and_leaves_no_trace(mock, ending, erro
     "overflow",
     [
         refusal(400, "This model's maximum context length is 100 tokens"),
+        refusal(400, "Range of input length should be [1, 30720]"),
         (400, {"detail": {"message": "Input text is too long"}}),
         [chunk(role="assistant"), {"error": {"message": "exceeds the available context size"}}],
         [chunk("length", content="")],
@@ -239,13 +263,85 @@ def test_overflow_drops_whole_old_exchanges(mock, overflow):
     assert mock.bodies[-1]["messages"] == [chat.messages[0], *chat.messages[17:22]]
 
 
-def test_other_errors_drop_nothing(mock):
-    mock.script = lambda body: refusal(500, "the GPU is busy")
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (500, "the GPU is busy"),
+        (504, "Upstream took too long"),
+        (500, "The request took too long"),
+        (503, "The queue is too long"),
+        (429, "Slow down, or use a smaller context window"),
+        (500, "Out of memory for this context size"),
+    ],
+)
+def test_other_errors_drop_nothing(mock, status, words):
+    mock.script = lambda body: refusal(status, words)
     chat = quiet(connect(mock.url))
     add_history(chat, 3)
-    with pytest.raises(RuntimeError, match="the GPU is busy"):
+    with pytest.raises(RuntimeError, match=words):
         chat.ask("Hi")
     assert len(mock.bodies) == 1
+
+
+def test_a_field_that_the_server_names_is_left_out_from_then_on(mock):
+    def strict(body):
+        known = {"model", "messages", "stream", "stream_options", "temperature", "top_p", "seed"}
+        if unknown := sorted(body.keys() - known):
+            return refusal(400, f"Unrecognized request argument supplied: {unknown[0]}")
+        return says("Hello")
+
+    mock.script, server = strict, connect(mock.url)
+    chat = quiet(server, thinking=False)
+    assert "top_k" in notices(chat, "Hi")
+    mock.bodies.clear()
+    assert (notices(chat, "Hi"), quiet(server).ask("Hi").text) == ("", "Hello")
+    assert len(mock.bodies) == 2
+    with pytest.raises(RuntimeError, match="max_tokens"):
+        chat.ask("Hi", max_tokens=5)
+
+
+def test_a_field_is_not_blamed_for_another_error(mock):
+    mock.script = lambda body: refusal(400, f"Bad request: {body}")
+    chat = quiet(connect(mock.url))
+    with pytest.raises(RuntimeError, match="Bad request"):
+        chat.ask("Hi")
+    mock.script = lambda body: says("Hello")
+    chat.ask("Hi")
+    assert mock.bodies[-1]["top_k"] == 40
+
+
+def test_an_edit_in_place_brings_dropped_turns_back(mock):
+    mock.script = lambda body: refusal(400, "too long") if "BIG" in str(body) else says("Hello")
+    chat = quiet(connect(mock.url))
+    chat.add_message("user", "BIG")
+    assert chat.ask("Hi").dropped_turns == 1
+    chat.messages[0]["content"] = "small"
+    assert chat.ask("Hi").dropped_turns == 0
+
+
+def test_none_means_the_chats_own_value(mock):
+    quiet(connect(mock.url), temperature=0.2).ask("Hi", temperature=None)
+    assert mock.bodies[0]["temperature"] == 0.2
+
+
+def test_a_typed_control_token_is_broken_for_the_server_alone(mock):
+    mock.script = lambda body: says(body["messages"][-1]["content"])
+    chat, tokens = (
+        quiet(connect(mock.url)),
+        ["<|eot_id|>", "<｜User｜>", "[INST]", "</s>", "<turn|>"],
+    )
+    typed = " ".join(tokens) + " a <b> [1] x <| y"
+    assert chat.ask(typed).text == chat.messages[0]["content"] == typed
+    sent = mock.bodies[0]["messages"][0]["content"]
+    assert not any(token in sent for token in tokens) and sent.endswith("a <b> [1] x <| y")
+
+
+def test_a_schema_that_is_too_deep_is_named(mock):
+    schema = {"type": "integer"}
+    for _ in range(400):
+        schema = {"type": "object", "properties": {"a": schema}}
+    with pytest.raises(SchemaError, match="levels deep"):
+        quiet(connect(mock.url)).ask("Hi", schema=schema)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,20 @@
 """Prompts, checked against the real templates and vocabularies in llama.cpp's source."""
 
+import random
 import re
 from functools import cache
 
 import llama_cpp
 import pytest
+from jinja2.sandbox import SecurityError
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from aidemo.chat import ChatSession, TemplateError
 from aidemo.chat.llama import read_vocabulary
-from aidemo.chat.template import Prompter, Vocabulary, render
+from aidemo.chat.sampling import Sampling
+from aidemo.chat.template import Prompter, Vocabulary, is_reasoning_token, render
 from aidemo.chat.text import open_tag
+from aidemo.chat.turn import Turn
 from aidemo.machine.source import llama_source
 from tests.chat.tiny import TEMPLATE, load_tiny, write_tiny
 
@@ -45,18 +49,144 @@ def tokenizer(name):
     return llm, read_vocabulary(llm)
 
 
-def test_every_real_chat_template_shows_the_whole_conversation():
-    odd = [CHAT[0], {"role": "assistant", "content": "Welcome!"}, CHAT[1], *CHAT[1:]]
-    # The others take speech, language codes or a list of tools, not a plain chat.
-    names = [path.stem for path in (llama_source() / "models/templates").glob("*.jinja")]
-    names = [name for name in names if not re.search("tts|ASR|translate|tool_use|function", name)]
-    assert len(names) > 30
-    for name in names:
-        prompter = text_only(template(name))
-        for chat in (CHAT, odd):
-            prompt = prompter.text(chat)
+def real_templates():
+    paths = sorted((llama_source() / "models/templates").glob("*.jinja"))
+    assert len(paths) > 60
+    return [path.stem for path in paths]
+
+
+def test_every_message_reaches_every_real_template_or_is_an_error():
+    rng, roles = random.Random(0), ["system", "user", "assistant", "tool"]
+    shapes = [roles, *(rng.choices(roles, k=rng.randint(1, 6)) for _ in range(3))]
+    chats = [
+        [{"role": role, "content": f"Text {n} 好"} for n, role in enumerate([*shape, "user"])]
+        for shape in shapes
+    ]
+    for name in real_templates():
+        for chat in (CHAT, *chats):
+            try:
+                prompt = text_only(template(name)).text(chat)
+            except TemplateError:  # these want speech, language codes or a list of functions
+                assert re.search("tts|translate|firefunction", name)
+                break
             assert [m for m in chat if m["content"] not in prompt] == [], name
-        assert open_tag(prompter.text(CHAT, thinking=False)) == "", name
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% for p in m.content %}{{ p.text }}{% endfor %}",
+        "{{ m.content[0]['text'] }}",
+        "{% if m.role == 'user' %}{{ m.content | map(attribute='text') | join }}"
+        "{% else %}{{ m.content }}{% endif %}",
+    ],
+)
+def test_a_template_that_expects_content_parts_works(body):
+    prompter = text_only("{% for m in messages %}{{ m.role }}:" + body + "|{% endfor %}")
+    assert prompter.text(CHAT) == "".join(f"{m['role']}:{m['content']}|" for m in CHAT)
+
+
+def test_a_message_that_the_template_leaves_out_is_an_error():
+    prompter = text_only("Be brief. {{ messages[-1].content }}")
+    assert (prompter.end_of_turn, prompter.text(CHAT[1:2])) == (
+        None,
+        "Be brief. 你好 🙂, is 1 < 2?",
+    )
+    with pytest.raises(TemplateError, match="leaves out a"):
+        prompter.text(CHAT)
+
+
+def test_a_late_system_message_does_not_cost_the_first_its_role():
+    prompt = text_only(template("HuggingFaceTB-SmolLM3-3B")).text([*CHAT[:3], CHAT[0], CHAT[3]])
+    assert "Be brief." in prompt.partition("<|im_start|>user")[0]
+
+
+def test_every_real_thinking_template_has_a_switch():
+    marks = r"</think|_thinking|THINK|reasoning_content|\|think\||analysis<|FINAL RESPONSE"
+    names = [name for name in real_templates() if re.search(marks, template(name))]
+    assert len(names) > 40
+    for name in set(names) - {"Qwen3-ASR"}:
+        on, off = (text_only(template(name)).text(CHAT[1:], switch) for switch in (True, False))
+        assert on != off and open_tag(off) == "", name
+
+
+HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes"
+INKLING = "<|content_thinking|>Hm<|end_message|><|message_model|><|content_text|>Yes<|end_message|>"
+KIMI = "Yes<|close|>response<|sep|><|close|>message<|sep|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "thinking", "written"),
+    [
+        ("openai-gpt-oss-120b", None, HARMONY),
+        ("openai-gpt-oss-120b", None, "<|channel|>final<|message|>Yes"),
+        ("openai-gpt-oss-120b", False, "Yes<|end|>"),
+        ("llm-jp-llm-jp-4.1-8b-thinking", None, HARMONY.replace("|>", "|> ")),
+        (
+            "muse-glimmer",
+            None,
+            " to=self<|message|>Hm<|eom|><|start|>assistant to=user<|message|>Yes",
+        ),
+        ("muse-spark", None, " to=user<|message|>Yes"),
+        ("upstage-Solar-Open-100B", None, "<|think|>Hm<|end|><|begin|>assistant<|content|>Yes"),
+        ("thinkingmachines-Inkling", None, INKLING),
+        ("thinkingmachines-Inkling-2-Small", None, "<|message_model|>" + INKLING),
+        ("Kimi-K3", None, "Hm<|close|>think<|sep|><|open|>response<|sep|>" + KIMI),
+        ("Kimi-K3", False, KIMI),
+        ("MiniMax-M3", None, "</mm:think>Yes"),
+        ("MiniMax-M3", True, "Hm</mm:think>Yes"),
+        ("tencent-Hy3", True, "Hm</think:opensource>Yes"),
+        ("Apertus-8B-Instruct", True, "<|inner_prefix|>Hm<|inner_suffix|>Yes"),
+        ("Cohere2MoE", None, "Hm<|END_THINKING|><|START_TEXT|>Yes<|END_TEXT|>"),
+        ("Apriel-1.6-15b-Thinker-fixed", None, "Hm\n[BEGIN FINAL RESPONSE]\nYes"),
+        ("unsloth-Apriel-1.5", False, "Yes[END FINAL RESPONSE]"),
+        ("ibm-granite-granite-3.3-2B-Instruct", True, "<think>Hm</think><response>Yes</response>"),
+    ],
+)
+def test_each_familys_markers_part_the_thought_from_the_answer(name, thinking, written):
+    source, turn = template(name), Turn(CHAT, Sampling())
+    turn.begin_inside(text_only(source).tokens(CHAT, thinking)[1], source)
+    assert all(is_reasoning_token(token, source) for token in re.findall(r"<\|\w+\|>", written))
+    for character in written:
+        turn.write(character)
+    turn.finish("stop")
+    assert (turn.reply.reasoning, turn.reply.text) == ("Hm" if "Hm" in written else "", "Yes")
+
+
+def doubling(step, start="'ab'"):
+    loop = "{% for i in range(99) %}{% set n.s = " + step + " %}{% endfor %}"
+    return "{% set n = namespace(s=" + start + ") %}" + loop + "{{ n.s }}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}",
+        "{% for a in range(100000) %}" + "words " * 999 + "{% endfor %}",
+        "{{ 'a' * 10**12 }}",
+        "{{ 9 ** (9**9) }}",
+        "{{ 'a' | center(10**12) }}",
+        "{{ 'a'.ljust(10**12) }}",
+        "{{ '%999999999999d' % 1 }}",
+        "{{ '{:999999999999}'.format(1) }}",
+        "{{ ('a' * 10**6).replace('a', 'b' * 10**6) }}",
+        "{{ ('a' * 10**6) | join('b' * 10**6) }}",
+        doubling("n.s ~ n.s"),
+        doubling("n.s + n.s"),
+        doubling("[n.s, n.s]", start="'a' * 999"),
+        doubling("n.s * n.s", start="9"),
+    ],
+    ids=range(14),
+)
+def test_a_template_cannot_run_for_ever_or_fill_the_memory(source):
+    with pytest.raises(TemplateError, match="still running|characters") as caught:
+        text_only(source + "{{ messages }}").text(CHAT)
+    assert isinstance(caught.value.__cause__, SecurityError)
+
+
+def test_the_limits_leave_room_for_a_long_chat():
+    chat = [{**message, "content": "word " * 2000} for message in CHAT[1:3]] * 500 + CHAT[3:]
+    assert len(render(template("Qwen3.5-4B"), chat)) > 10**7
 
 
 @pytest.mark.parametrize(("vocab", "name", "typed"), PAIRS)

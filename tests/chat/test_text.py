@@ -3,7 +3,7 @@ import random
 import pytest
 
 from aidemo.chat.sampling import Sampling
-from aidemo.chat.text import REASONING_TAGS
+from aidemo.chat.text import REASONING_TAGS, LoopDetector
 from aidemo.chat.turn import Turn
 
 
@@ -38,7 +38,17 @@ def test_reasoning_is_split_off_however_the_tags_are_split(opening, closing):
             assert (reply.reasoning, reply.text) == ("Is 1 < 2?", "Yes.")
 
 
-@pytest.mark.parametrize("text", ["Models write <think>x</think> first.", "<thin", "<b>bold</b>"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Models write <think>x</think> first.",
+        "<thin",
+        "<b>bold</b>",
+        "<response>a</response>",
+        "to=do",
+        "Here are my reasoning steps: 1",
+    ],
+)
 def test_text_that_only_resembles_reasoning_is_kept(text):
     reply = written(text, random.Random(2))
     assert (reply.reasoning, reply.text) == ("", text)
@@ -70,9 +80,25 @@ def test_a_runaway_repetition_stops(unit):
         ("Say hello twenty times", "Hello, world!\n" * 20),
         ("Write it 100 times", "I will not talk in class, not even quietly.\n" * 100),
         ("Write it a hundred times", "I will not talk in class, not even quietly.\n" * 100),
+        ("Write it 1,000 times", "I will not talk in class.\n" * 1000),
+        ("Write it 10000 more times", "No.\n" * 2000),
+        ("Write it five hundred times", "I will not talk in class.\n" * 500),
+        ("抄一千遍", "我再也不讲话了。\n" * 1000),
+        ("Copy:\n" + "0, 0, none\n" * 400, "0, 0, none\n" * 400),
         ("把这句话抄一百遍", "我再也不在课堂上讲话了。\n" * 100),
     ],
 )
 def test_ordinary_repetition_goes_through(question, text):
     reply = written(text, random.Random(5), question)
     assert (reply.finish_reason, reply.text) == ("stop", text.lstrip())
+    detector = LoopDetector(question, question)
+    for line in text.splitlines(keepends=True):
+        detector.feed(line)
+    assert not detector.circling
+
+
+def test_a_thought_with_no_answer_is_not_passed_over_in_silence():
+    turn = Turn([{"role": "user", "content": "Hi"}], Sampling())
+    turn.write("<think>Hm")
+    turn.finish("stop")
+    assert [piece.kind for piece in turn.take()] == ["reasoning", "notice"]
