@@ -1,4 +1,4 @@
-"""`aidemo chat`: turn the options into a ChatSession. The conversation itself is in terminal.py."""
+"""`aidemo chat`: read the options and open the model. The conversation is in terminal.py."""
 
 import os
 import re
@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
+HUBS = re.compile(r"(www\.)?(huggingface\.co|hf\.co|hf-mirror\.com|modelscope\.(cn|ai))")
 
 
 def chat(
@@ -43,7 +44,6 @@ def chat(
     """
     from contextlib import redirect_stdout
 
-    from aidemo.chat import ChatSession
     from aidemo.cli import terminal
 
     if not sys.stdout.isatty():  # A file or pipe would get the locale's encoding, not UTF-8.
@@ -63,16 +63,8 @@ def chat(
         "stop": stop,
         "thinking": thinking,
     }
-    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if history and history.exists():
-        session = ChatSession.load(history, llm, **options)
-    else:
-        session = ChatSession(llm, **options)
-    if system is not None:
-        session.system = system or None
-
-    conversation = terminal.Terminal(session, history)
-    conversation.save()  # A path that cannot be written should fail now, not after a long reply.
+    options = {name: value for name, value in given.items() if value is not None}
+    conversation = terminal.Terminal(llm, history, system=system, **options)
     if piped is None:
         conversation.run()
     else:
@@ -103,6 +95,10 @@ def is_server(model: str) -> bool:
     """Tell a server's URL, which is bare or ends in /v1, from a pasted page of a model hub."""
     if not model.lower().startswith(("http://", "https://")):
         return False
-    path = urlsplit(model).path.rstrip("/")
-    on_hub = re.search(r"/(blob|resolve|tree)/", path)
-    return not path or (not on_hub and bool(re.search(r"/v\d[a-z]*(/|$)", path)))
+    url = urlsplit(model)
+    path = url.path.rstrip("/")
+    if HUBS.fullmatch(url.hostname or "") or re.search(r"/(blob|resolve|tree)/", path):
+        return False
+    if re.fullmatch(r"/v\w+/(?!openai$|v\d+$)[^/]+", path):  # owner/repo, on a mirror
+        return False
+    return not path or bool(re.search(r"/v\d+(alpha|beta)?\d*(/|$)", path))

@@ -2,17 +2,21 @@
 
 import io
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from aidemo.chat import ChatSession, Reply
 from aidemo.chat.handlers import printable
+from aidemo.chat.saved import read_chat, unused_path, user_path
+from aidemo.chat.window import Message, plain_messages
 
 MOST_PIPED_BYTES = 16 * 1024**2
 LEAVE = ("exit", "quit", "bye", "/exit", "/quit", "/bye")
 HELP = """\
 /reset        forget everything but the system prompt
-/undo         remove the last exchange
+/undo         remove the last exchange, or take back /reset
 /save FILE    save the chat as JSON
 /stats        tokens and speed of the last reply
 //text        send a message that begins with a slash
@@ -28,14 +32,26 @@ def read_pipe() -> str:
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read().strip()
     except UnicodeDecodeError:
         raise ValueError("The piped input is not UTF-8 text. Save it again as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError("The piped input is UTF-16, or not text. Save it again as UTF-8.")
     if not text:
         raise ValueError("The piped input is empty. Pipe in a message, or run this in a terminal.")
     return text
 
 
 class Terminal:
-    def __init__(self, chat: ChatSession, history: Path | None) -> None:
-        self.chat, self.history = chat, history
+    def __init__(self, llm: Any, history: Path | None, **options: Any) -> None:
+        self.history = user_path(history) if history else None
+        self._llm, self._options = llm, options
+        self._on_file: list[Message] | None = None  # the history's messages, as last seen
+        self._before_reset: list[Message] = []
+        if self.history and self.history.exists():
+            self._load(self.history)
+            # A folder that cannot be written should fail now, not after a long reply.
+            tempfile.TemporaryFile(dir=self.history.resolve().parent).close()
+        else:
+            self.chat = ChatSession(llm, **options)
+        self.save()
 
     def run(self) -> None:
         """Talk until the user leaves. Neither Ctrl-C nor a failed turn ends the program."""
@@ -59,12 +75,17 @@ class Terminal:
     def handle(self, line: str) -> None:
         name, _, argument = line.partition(" ")
         if line.startswith("/") and name[1:].isalpha():  # so /etc/hosts is a message
+            if self._catch_up() and name.lower() == "/undo":
+                say("The last exchange is not the one that you saw. /undo again removes it.")
+                return
             say(self.obey(name.lower(), argument.strip()))
             self.save()
         elif line:
             self.answer(line[1:] if line.startswith("//") else line)
 
     def answer(self, text: str) -> None:
+        self._catch_up()
+        self._before_reset = []
         try:
             self.chat.ask(text)
         finally:  # an interrupted reply is part of the chat too
@@ -75,11 +96,14 @@ class Terminal:
             case "/help":
                 return HELP
             case "/reset":
-                self.chat.reset()
-                return "The chat is empty again."
+                return self._reset()
+            case "/undo" if self._before_reset and not self._exchanges():
+                self.chat.messages, self._before_reset = self._before_reset, []
+                return "The chat is back."
             case "/undo":
-                undone = self.chat.undo() is not None
-                return "The last exchange is removed." if undone else "There is nothing to undo."
+                if (question := self.chat.undo()) is None:
+                    return "There is nothing to undo."
+                return f"The last exchange is removed: {question[:60]!r}"
             case "/save":
                 if not (path := argument.strip("'\"") or self.history):
                     return "Name a file: /save chat.json"
@@ -90,8 +114,33 @@ class Terminal:
         return f"There is no command {command}.\n{HELP}"
 
     def save(self) -> None:
-        if self.history:
+        if self.history and self.chat.messages != self._on_file:
             self.chat.save(self.history)
+            self._on_file = plain_messages(self.chat.messages)
+
+    def _load(self, history: Path) -> None:
+        self._on_file = read_chat(history).messages
+        self.chat = ChatSession.load(history, self._llm, **self._options)
+
+    def _catch_up(self) -> bool:
+        """Go on from what another terminal has saved, unless we have unsaved turns ourselves."""
+        if self.history and self.chat.messages == self._on_file:
+            with suppress(OSError, ValueError):  # the next save says what is wrong with the file
+                if read_chat(self.history).messages != self._on_file:
+                    self._load(self.history)
+                    say(f"[Going on from the {self._exchanges()} exchanges now in {self.history}]")
+                    return True
+        return False
+
+    def _reset(self) -> str:
+        kept = ""
+        if self._exchanges():
+            self._before_reset = list(self.chat.messages)
+            if self.history:
+                self.chat.save(copy := unused_path(self.history))
+                kept = f" It is also kept in {copy}"
+        self.chat.reset()
+        return f"The chat is empty again. /undo brings it back.{kept}"
 
     def _exchanges(self) -> int:
         return sum(message["role"] == "user" for message in self.chat.messages)

@@ -34,7 +34,7 @@ class Settings:
         self._refreshing = True  # a slider clamps a value, and that must not be written back
         self.controls["system"].value = self.chat.system or ""
         for name in (*SLIDERS, *NUMBERS):
-            self.controls[name].value = getattr(sampling, name) or 0
+            self.controls[name].value = getattr(sampling, name) or self.controls[name].min
         self._refreshing = False
 
     def _write(self, name: str, value: object) -> None:

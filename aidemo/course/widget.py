@@ -20,6 +20,7 @@ except ImportError:
     raise
 
 from aidemo.chat import ChatSession, Piece
+from aidemo.chat.saved import unused_path, user_path
 from aidemo.course import panel_html
 from aidemo.course.panel_settings import Settings
 
@@ -48,10 +49,11 @@ class ChatPanel:
     """
 
     def __init__(self, chat: ChatSession, folder: str | Path = ".") -> None:
-        self.chat, self.folder = chat, Path(folder)
+        self.chat, self.folder = chat, user_path(folder)
         self._running: _Running | None = None
         self._shown: list[dict[str, str]] = []
         self._failed = ""
+        self._cleared: list[dict[str, str]] = []
         self._entered = False
         try:
             self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
@@ -77,10 +79,18 @@ class ChatPanel:
             self._end(self._running)
 
     def retry(self) -> None:
-        """Ask again: the message that failed, or else the last one, in place of its answer."""
+        """Ask again: the message that failed, or else the last one, in place of its answer.
+
+        After Clear, it brings the chat back instead.
+        """
         self.stop()
         if self._failed:
             self._begin(self._failed, replaced=[])
+            return
+        if self._cleared and not self._conversation():
+            self.chat.messages += self._cleared
+            self._cleared, self.status.value = [], ""
+            self._settle()
             return
         before = list(self.chat.messages)
         if (question := self.chat.undo()) is not None:
@@ -88,12 +98,15 @@ class ChatPanel:
 
     def clear(self) -> None:
         self.stop()
+        before = list(self.chat.messages)
         self.chat.reset()
-        self._failed = self.status.value = ""
+        self._cleared = before[len(self.chat.messages) :] or self._cleared
+        self._failed = ""
+        self.status.value = panel_html.note("Retry brings the chat back.") if self._cleared else ""
         self._settle()
 
     def save(self) -> Path:
-        path = self.folder / time.strftime("chat-%Y%m%d-%H%M%S.json")
+        path = unused_path(self.folder / time.strftime("chat-%Y%m%d-%H%M%S.json"))
         self.chat.save(path)
         self.status.value = panel_html.note(f"Saved to {path.absolute()}")
         return path

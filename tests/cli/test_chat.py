@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
+from aidemo.chat import connect
 from aidemo.cli.chat import is_server
-from aidemo.cli.terminal import read_pipe
+from aidemo.cli.terminal import Terminal, read_pipe
 from tests.chat.scripted import chunk, refusal, says, scripted_server
 
 pexpect = pytest.importorskip("pexpect")
@@ -148,7 +149,8 @@ def test_piped_bytes(monkeypatch):
         return read_pipe()
 
     assert read("\ufeff你好\r\nthere\r\n".encode()) == "你好\nthere"
-    for data, words in [(b" \n", "empty"), ("你好".encode("gbk"), "UTF-8"), (b"a" * 2**25, "MiB")]:
+    bad = [(b" \n", "empty"), ("你好".encode("gbk"), "UTF-8"), (b"a" * 2**25, "MiB")]
+    for data, words in [*bad, ("Hello".encode("utf-16-le"), "UTF-16")]:
         with pytest.raises(ValueError, match=words):
             read(data)
 
@@ -158,3 +160,46 @@ def test_server_is_told_from_a_model():
     assert not is_server("owner/v1")
     assert not is_server("https://example.org/owner/repo")
     assert not is_server("https://example.org/owner/repo/resolve/v1/model.gguf")
+    for page in ("huggingface.co/v2ray/m", "hf.co/a/v1", "example.org/v2/m", "example.org/v2ray"):
+        assert not is_server(f"https://{page}")
+    for api in ("v1beta/openai", "compatible-mode/v1", "v1/chat/completions", "api/paas/v4"):
+        assert is_server(f"https://example.org/{api}")
+
+
+def test_history_under_a_tilde_is_resumed(mock, tmp_path):
+    for text in ("One", "Two"):
+        env = {**os.environ, "HOME": str(tmp_path)}
+        pipe(text, mock.url, "--history=~/n.json", env=env, cwd=tmp_path, check=True)
+    assert contents(tmp_path / "n.json") == ["One", "Hello", "Two", "Hello"]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_two_terminals_share_one_history(mock, tmp_path):
+    history = tmp_path / "chat.json"
+    first, second = (Terminal(connect(mock.url), history) for _ in range(2))
+    for terminal, line in [(first, "a"), (second, "/help"), (second, "b"), (first, "c")]:
+        terminal.handle(line)
+    second.handle("/undo")  # it has not shown "c" yet
+    assert contents(history)[::2] == ["a", "b", "c"]
+    assert list(tmp_path.iterdir()) == [history]
+
+
+def test_reset_has_a_way_back_even_after_leaving(mock, tmp_path, capsys):
+    history = tmp_path / "chat.json"
+    terminal = Terminal(connect(mock.url), history)
+    for line in ("Hi", "/reset", "/reset"):
+        terminal.handle(line)
+    assert "chat.1.json" in capsys.readouterr().err
+    assert (contents(history), contents(tmp_path / "chat.1.json")) == ([], ["Hi", "Hello"])
+    terminal.handle("/undo")
+    assert contents(history) == ["Hi", "Hello"]
+
+
+def test_an_export_that_is_only_looked_at_is_not_rewritten(mock, tmp_path):
+    text = '{"title": "Trip", "system": "In French.", "messages": []}'
+    (history := tmp_path / "export.json").write_text(text)
+    terminal = Terminal(connect(mock.url), history)
+    terminal.handle("/help")
+    assert history.read_text() == text
+    terminal.handle("Hi")
+    assert mock.bodies[0]["messages"][0] == {"role": "system", "content": "In French."}

@@ -141,6 +141,15 @@ def test_settings_save_and_clear(panel, mock, tmp_path):
     assert json.loads(saved.read_bytes())["messages"] == panel.chat.messages
     click(panel, "Clear")
     assert (contents(panel), page(panel)) == (["Be kind."], "")
+    click(panel, "Save")
+    click(panel, "Retry")
+    assert json.loads(saved.read_bytes())["messages"] == panel.chat.messages
+    assert len(list(tmp_path.iterdir())) == 2 and "Hello" in page(panel)
+
+
+def test_folder_may_start_with_a_tilde(panel, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert ChatPanel(panel.chat, "~/chats").save().parent == tmp_path / "chats"
 
 
 def test_another_cell_may_use_the_chat_in_mid_reply(panel, mock):
