@@ -9,6 +9,8 @@ from pathlib import Path
 
 from aidemo.machine.paths import home
 
+PROGRAMS = {"llama.cpp": ("llama-server", "llama-perplexity"), "ollama": ("ollama",)}
+
 
 def micromamba(action: str, prefix: Path, *packages: str) -> None:
     program = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
@@ -19,15 +21,19 @@ def micromamba(action: str, prefix: Path, *packages: str) -> None:
 
 
 def installed() -> Path:
-    """A folder with links to the three, and not the environment's own, which has much else."""
-    prefix, links = home() / "programs" / "env", home() / "programs" / "bin"
-    if not links.exists():
-        shutil.rmtree(prefix, ignore_errors=True)  # left by an install that was stopped
-        micromamba("create", prefix, "llama.cpp=*=cpu*", "ollama=*=cpu*")
-        links.mkdir()
-        for name in ("llama-server", "llama-perplexity", "ollama"):
-            (links / name).symlink_to(prefix / "bin" / name)
-    return links
+    """A folder with links to the three, and not an environment's own, which has much else."""
+    folder = home() / "programs"
+    (folder / "bin").mkdir(parents=True, exist_ok=True)
+    # An environment each: beside llama.cpp, Ollama loads the wrong ggml and aborts.
+    for package, programs in PROGRAMS.items():
+        links = [folder / "bin" / program for program in programs]
+        if not all(link.exists() for link in links):
+            shutil.rmtree(folder / package, ignore_errors=True)  # from an install that was stopped
+            micromamba("create", folder / package, f"{package}=*=cpu*")
+            for link in links:
+                link.unlink(missing_ok=True)
+                link.symlink_to(folder / package / "bin" / link.name)
+    return folder / "bin"
 
 
 if __name__ == "__main__":
