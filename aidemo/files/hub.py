@@ -16,8 +16,8 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from aidemo.files.atomic import building, one_at_a_time
-from aidemo.files.names import ModelName, choose, is_gguf, parse
-from aidemo.files.sources import HuggingFace, Listing, ModelScope
+from aidemo.files.names import ModelName, choose, is_gguf, missing_shards, parse
+from aidemo.files.sources import HuggingFace, Listing, ModelScope, is_intact
 from aidemo.files.words import say, size
 from aidemo.machine.platforms import platform_name
 
@@ -51,18 +51,29 @@ def chosen_hub(site: str = "") -> str:
 
 
 def locate(
-    model: str | os.PathLike[str], check_type: Callable[[str], object] | None = None
+    model: str | os.PathLike[str],
+    check_type: Callable[[str], object] | None = None,
+    update: bool = False,
 ) -> Path:
     """The file (a first shard) or folder that a name stands for, downloaded if need be.
 
     `:QUANT` gives a folder when the model has no such GGUF file and must be converted.
     `check_type` is then called with QUANT before any download, and may raise to prevent it.
+    `update` asks the hub again, and replaces the files that are not the publisher's of today.
     """
     name = parse(model)
+    if name.path and update:
+        raise ValueError(f"{name.path} is on this disk. Only a model from a hub can be updated.")
     if name.path:
         return pick_in_folder(name) if name.quant and name.path.is_dir() else name.path
     source = _source(name)
-    return _cached(name, source) or _download(name, source, check_type)
+    listing = _list_in_time(source) if update else _cached_or_listed(name, source)
+    if isinstance(listing, Path):
+        return listing
+    wanted = choose(name, listing.files)
+    if check_type and name.quant and not is_gguf(wanted[0]):
+        check_type(name.quant)
+    return _download(source, listing, wanted, update)
 
 
 def offers_gguf(name: ModelName, ask_hub: bool = True) -> bool:
@@ -73,11 +84,12 @@ def offers_gguf(name: ModelName, ask_hub: bool = True) -> bool:
     if name.path:
         return not name.path.is_dir() or not pick_in_folder(name).is_dir()
     source = _source(name)
-    if cached := _cached(name, source):
-        return not cached.is_dir()
     if not ask_hub:
+        if cached := _cached(name, source) or _cached_by_library(name, source):
+            return not cached.is_dir()
         raise FileNotFoundError(f"{name.repo} has not been downloaded.")
-    listing = _list_in_time(source)
+    if isinstance(listing := _cached_or_listed(name, source), Path):
+        return not listing.is_dir()
     weights = choose(name, listing.files)[-1]
     with _explained(source):  # a gated repository lists its files, and refuses only to send them
         source.describe(listing.version, weights)
@@ -88,7 +100,8 @@ def _source(name: ModelName) -> Source:
     hub = chosen_hub(name.site)
     if hub == "modelscope":
         return ModelScope(name.repo, name.revision)
-    return HuggingFace(name.repo, name.revision, hub, _token_for(hub))
+    # The user chose a mirror to stand in for Hugging Face. A site that a link names is a stranger.
+    return HuggingFace(name.repo, name.revision, hub, _token_for(hub), hub == chosen_hub())
 
 
 def _token_for(hub: str) -> str | bool | None:
@@ -116,37 +129,71 @@ def _listings(source: Source) -> Path:
     return source.folder / "listings" / quote(source.revision, safe="").replace(".", "%2E")
 
 
+def _cached_or_listed(name: ModelName, source: Source) -> Path | Listing:
+    try:
+        return _cached(name, source) or _list_in_time(source)
+    except ConnectionError:
+        if cached := _cached_by_library(name, source):
+            return cached
+        raise
+
+
 def _cached(name: ModelName, source: Source) -> Path | None:
     for path in sorted(_listings(source).glob("*.json"), key=os.path.getmtime, reverse=True):
         # A damaged listing, or an old one without this model, only means asking the hub again.
         with suppress(OSError, ValueError, TypeError):
             listing = Listing(**json.loads(path.read_text(encoding="utf-8")))
-            folder = source.folder / "snapshots" / listing.version
             wanted = choose(name, listing.files)
-            if all((folder / file).exists() for file in wanted):
-                return _result(folder, wanted)
+            # huggingface_hub may have fetched a later commit of the same files since.
+            for version in (_recorded_version(source) or listing.version, listing.version):
+                folder = source.folder / "snapshots" / version
+                if all((folder / file).exists() for file in wanted):
+                    return _result(folder, wanted)
     return None
 
 
-def _download(name: ModelName, source: Source, check_type: Callable[[str], object] | None) -> Path:
-    listing = _list_in_time(source)
-    wanted = choose(name, listing.files)
-    if check_type and name.quant and not is_gguf(wanted[0]):
-        check_type(name.quant)
+def _cached_by_library(name: ModelName, source: Source) -> Path | None:
+    """What huggingface_hub downloaded. It may be only a part, so the hub's word comes first."""
+    folder = source.folder / "snapshots" / (_recorded_version(source) or source.revision)
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    with suppress(FileNotFoundError):
+        wanted = choose(name, files)
+        weights = [file for file in wanted if file.endswith((".safetensors", ".bin"))]
+        if not weights or ("config.json" in wanted and not missing_shards(weights)):
+            return _result(folder, wanted)
+    return None
+
+
+def _ref(source: Source) -> Path:
+    """Where huggingface_hub, when it is offline, learns which commit a branch means."""
+    return source.folder / "refs" / source.revision
+
+
+def _recorded_version(source: Source) -> str:
+    return _ref(source).read_text(encoding="utf-8").strip() if _ref(source).is_file() else ""
+
+
+def _download(source: Source, listing: Listing, wanted: list[str], update: bool) -> Path:
     folder = source.folder / "snapshots" / listing.version
     with one_at_a_time(source.folder / "download.lock"):
-        absent = [file for file in wanted if not (folder / file).exists()]
+        doubtful = [file for file in wanted if update or not (folder / file).exists()]
         with _explained(source):
-            files = [source.describe(listing.version, file) for file in absent]
+            files = [source.describe(listing.version, file) for file in doubtful]
+        files = [file for file in files if not is_intact(folder / file.name, file)]
         if needed := sum(max(file.size - source.bytes_present(file), 0) for file in files):
             _check_space(needed, source.folder)
-            say(f"Downloading {size(needed)} of {name.repo} from {source.endpoint}.")
+            say(f"Downloading {size(needed)} of {source.repo} from {source.endpoint}.")
         for file in files:
             (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
             with _explained(source):
                 source.download(listing.version, file, folder / file.name)
         with building(_listings(source) / f"{listing.version}.json") as record:
             record.write_text(json.dumps(asdict(listing)), encoding="utf-8")
+        # Moving the branch hides the earlier commit's files, so it moves only to replace them.
+        earlier = _recorded_version(source)
+        if not earlier or any((folder.with_name(earlier) / file).exists() for file in wanted):
+            with building(_ref(source)) as ref:
+                ref.write_text(listing.version, encoding="utf-8")
     return _result(folder, wanted)
 
 
@@ -184,6 +231,8 @@ def _explained(source: Source) -> Iterator[None]:
     """Turn the many exceptions of two hubs' HTTP libraries into three that name a fix."""
     try:
         yield
+    except ImportError:
+        raise  # the library has changed, and the network is not to blame
     except Exception as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise  # this disk's fault, not the hub's

@@ -14,6 +14,7 @@ _URL_PATH = re.compile(
     r"/(?:models/)?(?P<repo>[^/]+/[^/]+)"
     r"(?:/(?:blob|resolve|tree|file/view)/(?P<revision>[^/]+)(?P<file>/.+)?|/files|/summary)?"
 )
+_REVISION = re.compile(r"(\w[\w./+@=-]*)?")  # it becomes a path in the cache
 # The type in a file's name, however it is punctuated: Q4_K_M, q4-k-m, UD-IQ2_XXS, fp16.
 _QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD[-_])?"
@@ -85,7 +86,8 @@ def _parse_url(text: str, quant: str) -> ModelName:
             f"{text} is not the address of a model or of one of its files. Give the model's "
             "page on its hub, or owner/repo. For a server, use aidemo.connect(url)."
         )
-    revision = unquote(page["revision"] or "")
+    if ".." in (revision := unquote(page["revision"] or "")) or not _REVISION.fullmatch(revision):
+        raise ValueError(f"{revision!r} in {text} is not the name of a branch or a commit.")
     return ModelName(
         repo=match[1],
         quant=quant,
@@ -108,6 +110,14 @@ def spelling(quant: str) -> str:
 def has_type(file: str, quant: str) -> bool:
     """Whether the name of a GGUF file says that it is of this type."""
     return bool(_with_type([file], quant))
+
+
+def require_type(file: str, quant: str) -> None:
+    if not has_type(file, quant):
+        raise ValueError(
+            f"{file} is a finished file, so :{quant} cannot apply to it. "
+            f"Leave :{quant} out, or put it after a repository or a safetensors folder."
+        )
 
 
 def choose(name: ModelName, files: list[str]) -> list[str]:
@@ -149,12 +159,21 @@ def transformers_files(files: list[str]) -> list[str]:
     return []
 
 
+def missing_shards(names: list[str]) -> list[str]:
+    """The gaps in a series such as model-00001-of-00003.safetensors."""
+    found = re.fullmatch(r"(.*)-\d{5}-of-(0\d{4})(\.\w+)", names[0]) if names else None
+    if not found or len(names) >= int(found[2]):  # some publishers count from 0
+        return []
+    series = (f"{found[1]}-{n:05}-of-{found[2]}{found[3]}" for n in range(1, int(found[2]) + 1))
+    return [name for name in series if name not in names]
+
+
 def _gguf_models(files: list[str]) -> list[str]:
     """One file for each model. Image projectors and importance matrices are GGUF but not models."""
     models: dict[str, str] = {}
     # Some publishers offer a model both whole and in shards. The shorter name is the whole one.
     for file in sorted(files, key=lambda file: (len(file), file)):
-        matrix = "imatrix" in file.lower() and not _type_of(file)
+        matrix = "imatrix" in file.lower() and not type_of(file)
         if is_gguf(file) and "mmproj" not in file.lower() and not matrix:
             models.setdefault(_stem(file), file)
     return sorted(models.values())
@@ -164,14 +183,14 @@ def _stem(file: str) -> str:
     return match["stem"] if (match := SHARD.fullmatch(file)) else file[: -len(".gguf")]
 
 
-def _type_of(file: str) -> str:
+def type_of(file: str) -> str:
     # The last one, because of names such as "model-bf16-Q4_0".
     return ["", *_QUANT.findall(_stem(file))][-1].upper()
 
 
 def _with_type(models: list[str], quant: str) -> list[str]:
     for wanted in (spelling(quant), spelling(f"UD-{quant}")):  # Unsloth's mark is optional
-        if matches := [file for file in models if spelling(_type_of(file)) == wanted]:
+        if matches := [file for file in models if spelling(type_of(file)) == wanted]:
             return matches
     return []
 
@@ -180,7 +199,7 @@ def _menu(where: str, models: list[str]) -> str:
     """A name to paste for each model: the short one, unless two models would share it."""
     lines = []
     for file in models:
-        quant = _type_of(file)
+        quant = type_of(file)
         unique = quant and len(_with_type(models, quant)) == 1
         lines.append(f"  {where}:{quant}" if unique else f"  {where}/{file}")
     return "\n".join(lines)

@@ -10,7 +10,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote, unquote
 
+from aidemo.files.names import ModelName, is_gguf
 from aidemo.machine.extras import require
 from aidemo.machine.paths import home
 from aidemo.machine.platforms import platform_name
@@ -32,11 +34,17 @@ class RemoteFile:
 
 
 class HuggingFace:
-    """Fills huggingface_hub's own cache, so `from_pretrained` finds the same files."""
+    """A trusted site fills huggingface_hub's cache, so `from_pretrained` finds the same files.
 
-    def __init__(self, repo: str, revision: str, endpoint: str, token: str | bool | None) -> None:
+    Any other has a cache of its own: it may call whatever it likes by a well-known name.
+    """
+
+    def __init__(
+        self, repo: str, revision: str, endpoint: str, token: str | bool | None, trusted: bool
+    ) -> None:
         self.repo, self.revision, self.endpoint = repo, revision or "main", endpoint
-        self.folder = _hugging_face_cache() / f"models--{repo.replace('/', '--')}"
+        cache = _hugging_face_cache() if trusted else home() / "sites" / quote(endpoint, safe="")
+        self.folder = cache / f"models--{repo.replace('/', '--')}"
         self.token = token
 
     def lister(self) -> Callable[[], Listing]:
@@ -67,17 +75,13 @@ class HuggingFace:
 
     def download(self, version: str, file: RemoteFile, target: Path) -> None:
         blob = self._blob(file)
-        if not blob.exists():
+        if not is_intact(blob, file):
             self._resume(self._url(version, file.name), file, blob)
         target.unlink(missing_ok=True)  # a link whose blob was deleted
         try:
             target.symlink_to(os.path.relpath(blob, target.parent))
         except OSError:  # Windows and Google Drive have no links
             blob.replace(target)
-        # Offline, `from_pretrained` looks here to learn which commit a branch means.
-        if not (ref := self.folder / "refs" / self.revision).exists() and self.revision == "main":
-            ref.parent.mkdir(exist_ok=True)
-            ref.write_text(version, encoding="utf-8")
 
     def _resume(self, url: str, file: RemoteFile, blob: Path) -> None:
         """`hf_hub_download` names its partial file at random, so a killed download starts again.
@@ -98,9 +102,7 @@ class HuggingFace:
                 http_get(
                     url, out, resume_size=out.tell(), headers=headers, displayed_filename=file.name
                 )
-        # Large files have a SHA-256. Small ones have a git hash, and their size must do.
-        has_sha256 = re.fullmatch("[0-9a-f]{64}", file.checksum)
-        if partial.stat().st_size != file.size or has_sha256 and _sha256(partial) != file.checksum:
+        if not is_intact(partial, file):
             partial.unlink()
             raise OSError(f"{file.name} arrived damaged and was discarded")
         partial.replace(blob)
@@ -172,7 +174,24 @@ def _hugging_face_cache() -> Path:
     return Path(hf_home, "hub").expanduser().absolute()
 
 
-def _sha256(path: Path) -> str:
+def origin(path: Path) -> ModelName | None:
+    """The name that a file in one of these caches was fetched by; None for any other file."""
+    layout = r"(?:/sites/([^/]+)|/(modelscope))?/models--([^/]+?)--([^/]+)/snapshots/[^/]+/(.*)"
+    if not (found := re.search(layout, path.absolute().as_posix())):
+        return None
+    site, modelscope, owner, model, file = found.groups("")
+    site = "https://modelscope.cn" if modelscope else unquote(site)
+    return ModelName(repo=f"{owner}/{model}", file=file if is_gguf(file) else "", site=site)
+
+
+def is_intact(path: Path, file: RemoteFile) -> bool:
+    if not path.is_file() or path.stat().st_size != file.size:
+        return False
+    # Large files have a SHA-256. Small ones have a git hash, and their size must do.
+    return not re.fullmatch("[0-9a-f]{64}", file.checksum) or sha256(path) == file.checksum
+
+
+def sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(2**20):

@@ -23,7 +23,8 @@ class Hub(ThreadingHTTPServer):
         self.closing = threading.Event()
 
     def commit(self, repo):
-        return hashlib.sha1(repr(sorted(self.repos[repo])).encode()).hexdigest()
+        sizes = sorted((name, len(data)) for name, data in self.repos[repo].items())
+        return hashlib.sha1(repr(sizes).encode()).hexdigest()
 
 
 class Handler(BaseHTTPRequestHandler):
