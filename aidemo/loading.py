@@ -3,38 +3,43 @@
 Downloads are in `files.hub`, the memory plan in `files.memory`, converting in `quantize`.
 """
 
-import hashlib
+import atexit
 import inspect
 import json
 import os
 import re
 import secrets
 import shutil
+import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from aidemo.files import hub, memory, names
+from aidemo.files import conversions, hub, memory, names
 from aidemo.files.atomic import one_at_a_time
 from aidemo.files.gguf import Header, read_model, shards
 from aidemo.files.words import say, size
 from aidemo.machine import resources
 from aidemo.machine.engine import has_flash_attention, import_llama_cpp
 from aidemo.machine.extras import require
-from aidemo.machine.paths import home
 
 _log_lock = threading.Lock()  # llama.cpp has one log for the whole process
 
 
-def fetch(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Path:
+def fetch(
+    model: str | os.PathLike[str], *, trust_remote_code: bool = False, update: bool = False
+) -> Path:
     """The local GGUF file or transformers folder for a name, downloaded and converted once.
 
-    fetch("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
+    update: ask the hub again, and get the files that have changed or are damaged.
+
+        fetch("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
     """
     quant = names.parse(model).quant
-    path = hub.locate(model, check_type=_type_to_make)
+    path = hub.locate(model, _type_to_make, update)
     if path.suffix in (".safetensors", ".json") and path.is_file():  # one file of a folder
         path = path.parent
     if path.is_dir() and quant:
@@ -43,11 +48,8 @@ def fetch(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -> 
         path = hub.pick_in_folder(names.ModelName(path=path))
     if path.is_dir():
         return path
-    if quant and not names.has_type(path.name, quant):
-        raise ValueError(
-            f"{path.name} is a finished file, so :{quant} cannot apply to it. "
-            f"Leave :{quant} out, or put it after a repository or a safetensors folder."
-        )
+    if quant:
+        names.require_type(path.name, quant)
     return shards(path)[0]
 
 
@@ -59,7 +61,7 @@ def load(model: str | os.PathLike[str], *, trust_remote_code: bool = False, **op
         llm = load("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", n_ctx=2048)
     """
     path = fetch(model, trust_remote_code=trust_remote_code)
-    with _explained(path):
+    with explained(path):
         if not path.is_dir():
             return _load_llama(path, options)
         pipeline = _load_pipeline(path, trust_remote_code, options)
@@ -82,35 +84,27 @@ def _type_to_make(quant: str) -> str:
 
 
 def _converted(folder: Path, quant: str, trust_remote_code: bool) -> Path:
-    # Any edit to the source changes a size or a time, and so the place where we look.
-    files = sorted(names.transformers_files([p.name for p in folder.iterdir() if p.is_file()]))
-    stats = [(folder / file).stat() for file in files]
-    state = files, [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-    versions = home() / "gguf" / _digest(folder.resolve().as_posix())
-    cache = versions / _digest(state)
-    for made in cache.glob("*.gguf"):
-        if names.has_type(made.name, quant):
-            return made
+    if made := conversions.find(folder, quant):
+        return made
     from aidemo.quantize.gguf import make_gguf
     from aidemo.quantize.source import model_name
 
     quant = _type_to_make(quant)
-    out = cache / f"{model_name(folder)}-{quant}.gguf"
-    with one_at_a_time(versions.with_suffix(".lock")), _explained(folder):
+    out = conversions.place(folder) / f"{model_name(folder)}-{quant}.gguf"
+    shelf = out.parents[1]
+    with one_at_a_time(shelf.with_suffix(".lock")), explained(folder):
         if not out.exists():  # another process may have made it while we waited
-            # Gigabytes made from an earlier state of the source, or by a conversion that was killed
-            for stale in {*versions.glob("*"), *cache.glob(".*")} - {cache}:
-                shutil.rmtree(stale, ignore_errors=True)
+            for killed in shelf.glob("*/.*.gguf.*.partial"):
+                shutil.rmtree(killed, ignore_errors=True)
             make_gguf(folder, out, quant, trust_remote_code=trust_remote_code)
+            if earlier := [file for file in shelf.glob("*/*.gguf") if file.parent != out.parent]:
+                taken = size(sum(file.stat().st_size for file in earlier))
+                say(f"Conversions of its earlier files are kept in {shelf}, and take {taken}.")
     return out
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
-
-
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     """When the work fails and the files are at fault, say that before the library's words."""
     try:
         yield
@@ -145,14 +139,44 @@ def _load_llama(path: Path, options: dict[str, Any]) -> Any:
         "verbose": False,
         **options,
     }
-    with _llama_log(llama_cpp) as errors:
+    if options.get("lora_path"):
+        options["lora_path"] = os.path.expanduser(options["lora_path"])
+    with _ctrl_c_kept(), _llama_log(llama_cpp) as errors:
         options |= _fit(header, llama_cpp.llama_supports_gpu_offload(), options)
         if not options["verbose"]:
             try:
                 return llama_cpp.Llama(str(path), **options)
             except ValueError as error:
                 raise ValueError(_why_llama_failed(path, "".join(errors) or str(error))) from error
-    return llama_cpp.Llama(str(path), **options)
+    with _ctrl_c_kept():
+        return llama_cpp.Llama(str(path), **options)
+
+
+@contextmanager
+def _ctrl_c_kept() -> Iterator[None]:
+    """Hold Ctrl-C back until the end: raised inside llama.cpp's log callback, it would be lost."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield  # only the main thread hears signals
+        return
+    pressed = []
+    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(*pressed[0])
+
+
+@atexit.register
+def _keep_llama_cpp_to_the_end() -> None:
+    """As it exits, Python empties every listed module, and an open model could not be freed.
+
+    Closing the models here instead would crash a thread or a later exit handler that uses one.
+    """
+    for name in [name for name in sys.modules if name.startswith("llama_cpp.")]:
+        del sys.modules[name]
 
 
 def _fit(header: Header, can_offload: bool, options: dict[str, Any]) -> dict[str, int]:
@@ -164,7 +188,8 @@ def _fit(header: Header, can_offload: bool, options: dict[str, Any]) -> dict[str
     elif can_offload:  # a GPU that nvidia-smi does not list, such as Apple's, which uses the RAM
         chosen = {"n_gpu_layers": -1}
     plan = memory.plan(header, free_ram, free_gpu, **chosen | options)
-    in_ram, on_gpu = plan.memory.split(0 if free_gpu is None else plan.n_gpu_layers)
+    offloaded = 0 if free_gpu is None else plan.n_gpu_layers
+    in_ram, on_gpu = plan.memory.split(offloaded)
     count = len(plan.memory.layer_weights)
     layers = count if plan.n_gpu_layers < 0 else min(plan.n_gpu_layers, count)
     where = f"{layers} of {count} layers on the GPU" if layers and can_offload else "on the CPU"
@@ -175,8 +200,12 @@ def _fit(header: Header, can_offload: bool, options: dict[str, Any]) -> dict[str
     notes = [_shortage(free_ram, free_gpu)] if plan.short else []
     # Weights are mapped from the file and can be read again. The rest must really be in RAM,
     # or the system kills the process without a word.
-    if in_ram - plan.memory.weights > free_ram:
-        raise MemoryError(f"{summary}\n{notes[0]}\nPass a smaller n_ctx, or free some memory.")
+    needed = plan.memory.without_weights().split(offloaded)[0]
+    if not options.get("offload_kqv", True):
+        needed = max(needed, plan.memory.kv_cache)
+    if needed > free_ram:
+        shortage = _shortage(free_ram, free_gpu)
+        raise MemoryError(f"{summary}\n{shortage}\nPass a smaller n_ctx, or free some memory.")
     if in_ram > free_ram:
         notes.append("The weights will be read from disk again and again: choose a smaller type.")
     if not can_offload and options.get("n_gpu_layers", bool(gpus)):
@@ -196,6 +225,8 @@ def _shortage(free_ram: int, free_gpu: int | None) -> str:
 def _llama_log(llama_cpp: Any) -> Iterator[list[str]]:
     """Keep llama.cpp's errors, which `verbose=False` throws away, and drop the rest of its log."""
     errors: list[str] = []
+    # Private, so it is looked up first: failing later would leave llama.cpp a freed callback.
+    usual = llama_cpp._logger.llama_log_callback
 
     @llama_cpp.llama_log_callback
     def keep(level: int, text: bytes, _: object) -> None:
@@ -207,7 +238,7 @@ def _llama_log(llama_cpp: Any) -> Iterator[list[str]]:
         try:
             yield errors
         finally:
-            llama_cpp.llama_log_set(llama_cpp._logger.llama_log_callback, None)
+            llama_cpp.llama_log_set(usual, None)
 
 
 def _why_llama_failed(path: Path, reason: str) -> str:

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ from aidemo.files.gguf import read_header
 from aidemo.files.memory import CUDA_BYTES, predict
 from aidemo.machine import extras, resources
 from tests.conftest import SMALL
+from tests.files.checks.models import copy
 from tests.files.tiny import write_gguf
 
 MIB = 2**20
@@ -27,10 +30,7 @@ def tiny(tmp_path):
 @pytest.fixture
 def folder(tmp_path, small_folder):
     """The user's own copy of the model. Its weights are a link: replace them, never edit them."""
-    copy = tmp_path / "my model"
-    shutil.copytree(small_folder, copy, ignore=shutil.ignore_patterns("*.safetensors"))
-    (copy / "model.safetensors").symlink_to(small_folder / "model.safetensors")
-    return copy
+    return copy(small_folder, tmp_path / "my model")
 
 
 @pytest.fixture
@@ -109,9 +109,13 @@ def test_a_folder_is_converted_once_and_again_after_it_changes(folder, conversio
     assert aidemo.fetch(f"{folder}:Q4_K") == first
     aidemo.fetch(f"{folder}:fp16")
     assert conversions == ["Q4_K_M", "F16"] and first.exists()
-    edit_config(folder, rope_theta=1)
+    os.utime(folder / "config.json", (0, 0))
+    assert aidemo.fetch(f"{folder}:Q4_K_M") == first and len(conversions) == 2
+    text = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(text.replace("100000", "200000"))
+    os.utime(folder / "config.json", (0, 0))  # the same size and time, as `cp -p` can leave
     assert aidemo.fetch(f"{folder}:Q4_K_M").exists()
-    assert len(conversions) == 3 and not first.exists()
+    assert len(conversions) == 3 and first.exists()
 
 
 @pytest.mark.slow
@@ -155,6 +159,44 @@ def test_short_memory_shrinks_the_context_and_names_who_holds_it(small_gguf, mon
     assert "another notebook's kernel" in capfd.readouterr().err
     with pytest.raises(MemoryError, match="(?s)kernel.*smaller n_ctx"):
         aidemo.load(small_gguf, n_ctx=100_000, n_gpu_layers=0)
+
+
+@pytest.mark.parametrize("options", [{"n_gpu_layers": 25}, {"offload_kqv": False}])
+def test_the_cache_that_stays_in_ram_must_fit(small_gguf, monkeypatch, options):
+    """Six layers' caches take 36 MiB, which is less than the weights on the GPU."""
+    monkeypatch.setattr(resources, "gpus", lambda: [resources.Gpu("T4", (7, 5), 2**34, 2**34)])
+    monkeypatch.setattr(resources, "available_memory", lambda: 35 * MIB)
+    with pytest.raises(MemoryError, match="smaller n_ctx"):
+        loading._fit(read_header(small_gguf), True, options | {"n_ctx": 8192})
+    assert loading._fit(read_header(small_gguf), True, options | {"n_ctx": 1024})
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_ctrl_c_inside_llama_cpps_log_callback_is_not_lost(tiny, verbose):
+    def press_in_the_callback(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("keep", "llama_log_callback"):
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.getsignal(signal.SIGINT)
+    sys.setprofile(press_in_the_callback)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            aidemo.load(tiny, verbose=verbose)
+    finally:
+        sys.setprofile(None)
+    assert signal.getsignal(signal.SIGINT) is before
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(aidemo.load, tiny).result().n_vocab()
+
+
+def test_an_open_model_serves_exit_handlers_and_is_freed_quietly(tiny):
+    code = (
+        "import atexit; atexit.register(lambda: print(llm('a', max_tokens=1)['object']))\n"
+        f"import torch, aidemo; llm = aidemo.load({str(tiny)!r}, n_ctx=256, n_gpu_layers=0)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "text_completion\n", "")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ Everything here is arithmetic on a header. Nothing is loaded or measured.
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aidemo.files.gguf import TENSOR_TYPES, Header
@@ -32,6 +32,9 @@ class Memory:
     @property
     def total(self) -> int:
         return self.weights + self.kv_cache + self.buffers
+
+    def without_weights(self) -> "Memory":
+        return replace(self, weights=0, embeddings=0, layer_weights=[0] * len(self.layer_weights))
 
     def split(self, n_gpu_layers: int) -> tuple[int, int]:
         """Bytes in RAM and on the GPU. llama.cpp offloads from the output layer backwards."""

@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 
+from tests.files.checks.models import model_files
+
 
 def first_layer(source, out):
     """A copy of a real model with only its first layer."""
@@ -25,7 +27,7 @@ def first_layer(source, out):
 def linked(source, out):
     """A folder whose JSON files may be edited."""
     out.mkdir()
-    for file in source.iterdir():
+    for file in model_files(source):
         if file.suffix == ".json":
             shutil.copyfile(file, out / file.name)
         else:

@@ -6,6 +6,7 @@ import shutil
 
 from aidemo.files.checks import check_files
 from aidemo.files.checks.damage import read_safetensors
+from aidemo.files.names import transformers_files
 
 WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "U32": 4, "U8": 1, "I64": 8, "BOOL": 1}
 LLAMA_3 = (
@@ -15,13 +16,18 @@ LLAMA_3 = (
 )
 
 
+def model_files(source):
+    """What `fetch` takes. The user's cache may hold more of the repository beside it."""
+    return [source / name for name in transformers_files([f.name for f in source.iterdir()])]
+
+
 def copy(source, folder):
     """The weights are only linked, so replace that file instead of writing into it."""
     folder.mkdir()
-    for file in source.iterdir():
+    for file in model_files(source):
         if file.suffix == ".safetensors":
             (folder / file.name).symlink_to(file.resolve())
-        elif file.is_file():
+        else:
             shutil.copyfile(file, folder / file.name)
     return folder
 
