@@ -18,12 +18,17 @@ def doctor(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Let --run execute the model's Python code.")
     ] = False,
+    update: Annotated[
+        bool, Option("--update", help="First get the publisher's latest files.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Say why a model will not load or talks nonsense."""
     from aidemo.doctor import diagnose
 
-    report = diagnose(model, run=run, base=base, dtype=dtype, trust_remote_code=trust_remote_code)
+    report = diagnose(
+        model, run=run, base=base, dtype=dtype, trust_remote_code=trust_remote_code, update=update
+    )
     print(report.to_json() if as_json else report)
     raise Exit(0 if report.ok else 1)
 

@@ -11,13 +11,17 @@ from aidemo.doctor.base import chat_facts, compare_files
 from aidemo.doctor.environment import check_environment
 from aidemo.doctor.report import Report
 from aidemo.doctor.verdict import Observed
-from aidemo.files import hub
+from aidemo.files import conversions, hub, names
 from aidemo.files.checks import Finding, check_files, gguf_models, model_root
 from aidemo.files.checks.finding import BASE, quote
 from aidemo.files.checks.folder import read_folder, table
+from aidemo.loading import fetch
+from aidemo.quantize.child import progress_bar, run_step
+from aidemo.quantize.gguf import gguf_type
 
 Model = str | os.PathLike[str]
 DTYPES = ("float16", "bfloat16", "float32")
+NOT_RUN = "the weights' values, which may hold NaN, and whether it loads and answers (--run)."
 
 
 def diagnose(
@@ -27,6 +31,7 @@ def diagnose(
     base: Model | None = None,
     dtype: str | None = None,
     trust_remote_code: bool = False,
+    update: bool = False,
 ) -> Report:
     """Check a model, named as for `aidemo.load`. With no model, check the environment.
 
@@ -34,48 +39,92 @@ def diagnose(
     base: the model that it was made from, to compare with.
     dtype: run a transformers model in "float16", "bfloat16" or "float32".
     trust_remote_code: let `run` execute the Python files that come with the model.
+    update: first get the publisher's latest files of a model from a hub.
     """
     if dtype and (dtype not in DTYPES or not run):
         raise ValueError(f"--dtype goes with --run, and is one of {', '.join(DTYPES)}.")
     if model is None:
-        if run or base:
-            raise ValueError("--run and --base need a model: aidemo doctor MODEL --run")
+        if run or base or update:
+            raise ValueError("--run, --base and --update need a model: aidemo doctor MODEL --run")
         return check_environment()
-    path, original = find(model), find(base) if base else None
+    path = _as_loaded(model, find(model, update))
+    original = _as_loaded(base, find(base)) if base else None
+    report = Report(os.fspath(model), [], unchecked=[NOT_RUN])
     findings = check_files(path)
-    notes: list[str] = []
+    if path.is_dir() and (quant := _name(model).quant):
+        if run and all(finding.severity != "error" for finding in findings):
+            path, findings = _convert(path, quant, trust_remote_code)
+        if path.is_dir():
+            report.unchecked.append(f"{quant} itself: only its source exists, until --run or load.")
+            run = False
     if original:
         findings += compare_files(path, original)
     if run:
-        more, notes = _run_checks(path, original, dtype, trust_remote_code)
-        findings += more
+        findings += _run_checks(report, path, original, dtype, trust_remote_code)
     if base:
         findings = [replace(f, fix=f.fix.replace(BASE, quote(os.fspath(base)))) for f in findings]
-    return Report(os.fspath(model), findings, notes)
+    if not update and _name(model).repo and any(f.severity != "info" for f in findings):
+        command = f"aidemo doctor {quote(report.subject)} --update"
+        report.notes.append(f"Its publisher may have corrected it since the download: {command}")
+    return replace(report, findings=findings)
 
 
-def find(model: Model) -> Path:
+def find(model: Model, update: bool = False) -> Path:
     """Local files are taken as they are, however broken. Nothing is converted."""
     if not os.fspath(model):
         raise ValueError("The model's name is empty. Give a file, a folder or owner/repo.")
     path = Path(model).expanduser()
-    path = model_root(path) if os.path.lexists(path) else hub.locate(model)
+    if update or not os.path.lexists(path):
+        path = hub.locate(model, gguf_type, update)
+    path = model_root(path)
     models = gguf_models(path) if path.is_dir() else []
     return models[0] if len(models) == 1 else path
 
 
+def _name(model: Model) -> names.ModelName:
+    """Unlike for `load`, a link to nothing is a local file too."""
+    path = Path(model).expanduser()
+    return names.ModelName(path=path) if os.path.lexists(path) else names.parse(model)
+
+
+def _as_loaded(model: Model, path: Path) -> Path:
+    """`NAME:QUANT` stands for its conversion, once that has been made."""
+    if not (quant := _name(model).quant):
+        return path
+    if path.is_dir():
+        return conversions.find(path, gguf_type(quant)) or path
+    names.require_type(path.name, quant)
+    return path
+
+
+def _convert(folder: Path, quant: str, trust_remote_code: bool) -> tuple[Path, list[Finding]]:
+    try:
+        path = fetch(f"{folder}:{quant}", trust_remote_code=trust_remote_code)
+    except (ValueError, RuntimeError) as error:
+        message = f"It cannot be converted to {quant}. {error}"
+        fix = f"aidemo doctor {quote(folder)} --run"
+        return folder, [Finding("error", folder.name, message, fix)]
+    return path, check_files(path)
+
+
 def _run_checks(
-    path: Path, original: Path | None, dtype: str | None, trust_remote_code: bool
-) -> tuple[list[Finding], list[str]]:
+    report: Report, path: Path, original: Path | None, dtype: str | None, trust_remote_code: bool
+) -> list[Finding]:
+    """The findings of a run. What it measured, and what it left out, is written in `report`."""
     if reason := _why_not_run(path, trust_remote_code):
-        return [reason], []
+        return [reason]
     seen = observe_in_child(path, dtype, trust_remote_code)
-    findings, notes = list(verdict.judge(seen, path, chat_facts(path))), verdict.notes(seen)
-    if original and seen.perplexity and not _why_not_run(original, trust_remote_code):
+    findings, report.notes = list(verdict.judge(seen, path, chat_facts(path))), verdict.notes(seen)
+    if seen.perplexity or not seen.finite:
+        report.unchecked = ["a chat turn."] if seen.reply is None else []
+    if original and seen.perplexity:
+        if _why_not_run(original, trust_remote_code):
+            report.unchecked.append("the base's perplexity, because the base cannot be run.")
+            return findings
         reference = observe_in_child(original, dtype, trust_remote_code)
         findings += verdict.against_base(seen, reference, path)
-        notes += [f"The base: {note}" for note in verdict.notes(reference)]
-    return findings, notes
+        report.notes += [f"The base: {note}" for note in verdict.notes(reference)]
+    return findings
 
 
 def _why_not_run(path: Path, trust_remote_code: bool) -> Finding | None:
@@ -99,7 +148,6 @@ def _why_not_run(path: Path, trust_remote_code: bool) -> Finding | None:
 def observe_in_child(path: Path, dtype: str | None, trust_remote_code: bool) -> Observed:
     """A broken model can crash its process, or use up the memory. Then it is not ours."""
     from aidemo.doctor import probe  # brings numpy, which the file checks do without
-    from aidemo.quantize.child import progress_bar, run_step
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar(f"Running {path.name}") as show:
         out, died = Path(scratch, "observed.json"), ""

@@ -17,7 +17,7 @@ from aidemo import loading
 from aidemo.chat.template import render
 from aidemo.doctor.base import chat_facts
 from aidemo.files import gguf
-from aidemo.files.checks.template import ChatFacts, template_fault
+from aidemo.files.checks.template import ChatFacts, needs_parts, template_fault
 from aidemo.machine.engine import import_llama_cpp
 from aidemo.machine.extras import require
 from aidemo.quantize.packed import quiet_gptqmodel
@@ -29,7 +29,7 @@ Answer = tuple[str, str | None, bool]  # the prompt, the reply if it can chat, w
 def _usable_template(path: Path) -> ChatFacts | None:
     """A faulty template is tried all the same, but not one that is meant for other input."""
     facts = chat_facts(path)
-    if not facts or not facts.template:
+    if not facts or not facts.template or needs_parts(facts):
         return None
     fault = template_fault(facts)
     return None if fault and fault.severity == "info" else facts
@@ -80,8 +80,12 @@ class TransformersPatient:
             output = self.model(input_ids=torch.tensor([ids], device=self.model.device))
         return output.logits[0].float().cpu().numpy()
 
-    def find_non_finite(self, ids: list[int]) -> tuple[str, list[str]]:
-        """The first module whose output holds NaN or infinity, and the weights that do."""
+    def bad_weights(self) -> list[str]:
+        stored = [(n, p) for n, p in self.model.named_parameters() if not p.is_meta]
+        return [name for name, weights in stored if not weights.float().isfinite().all()]
+
+    def first_bad_layer(self, ids: list[int]) -> str:
+        """The first module whose output holds NaN or infinity."""
         import torch
 
         failed: list[str] = []
@@ -97,20 +101,16 @@ class TransformersPatient:
         self.logits(ids)
         for hook in hooks:
             hook.remove()
-        weights = [n for n, p in self.model.named_parameters() if not p.float().isfinite().all()]
-        return next(iter(failed), ""), weights
+        return next(iter(failed), "")
 
     def answer(self, messages: list[dict[str, str]], max_tokens: int) -> Answer:
         import torch
 
-        if not _usable_template(self.path):
+        if not (facts := _usable_template(self.path)):
             return "", None, False
-        prompt = self.tokenizer.apply_chat_template(
-            messages,
-            add_generation_prompt=True,
-            tokenize=False,
-            enable_thinking=False,
-        )
+        # Not apply_chat_template, which sets no limit on a template that never ends.
+        tokens = self.tokenizer.special_tokens_map
+        prompt = render(facts.template, messages, enable_thinking=False, **tokens)
         ids = torch.tensor([self.encode(prompt, first=False)], device=self.model.device)
         output = self.model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=False
@@ -175,10 +175,12 @@ class GgufPatient:
         self.llm.eval(ids)
         return self.llm.scores[: len(ids)]
 
-    def find_non_finite(self, ids: list[int]) -> tuple[str, list[str]]:
-        """llama.cpp does not show its layers' outputs, so only the stored numbers are searched."""
+    def bad_weights(self) -> list[str]:
         shards = [gguf.read_header(shard) for shard in gguf.shards(self.path)]
-        return "", [t.name for h in shards for t in h.tensors if not _is_finite(h.path, t)]
+        return [t.name for h in shards for t in h.tensors if not _is_finite(h.path, t)]
+
+    def first_bad_layer(self, ids: list[int]) -> str:
+        return ""  # llama.cpp does not show its layers' outputs
 
     def answer(self, messages: list[dict[str, str]], max_tokens: int) -> Answer:
         if not (facts := _usable_template(self.path)):

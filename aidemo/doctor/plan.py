@@ -182,7 +182,8 @@ def _choose_template(
     """Whose template to use. Puts it, and the stop token that it needs, into `settings`."""
     facts = replace(template.folder_facts(merged), template=template.folder_template(ours)[1])
     fault = template.template_fault(facts)
-    voice = ours if facts.template and (not fault or fault.severity == "info") else base
+    sound = not fault or fault.severity == "info" or template.needs_parts(facts)
+    voice = ours if facts.template and sound else base
     if config := settings.get("tokenizer_config.json"):
         config.pop("chat_template", None)
         config |= {k: v for k, v in voice.tokenizer_config.items() if k == "chat_template"}

@@ -58,8 +58,9 @@ def _stages(patient: Patient, dtype: str | None, seen: Observed) -> Iterator[str
     yield "scoring plain text"
     seen.perplexity = score(patient)
     seen.finite = seen.perplexity is not None
+    seen.bad_weights = patient.bad_weights()  # a short text does not use every weight
     if seen.perplexity is None:
-        seen.first_bad_layer, seen.bad_weights = patient.find_non_finite(patient.encode(TEXT))
+        seen.first_bad_layer = patient.first_bad_layer(patient.encode(TEXT))
     else:
         yield "chatting"
         seen.prompt, seen.reply, seen.ended = patient.answer(CHAT, REPLY_TOKENS)

@@ -15,6 +15,7 @@ class Report:
     subject: str
     findings: list[Finding]
     notes: list[str] = field(default_factory=list)  # what was measured, or what a repair did
+    unchecked: list[str] = field(default_factory=list)  # what the verdict does not cover
 
     def __post_init__(self) -> None:
         unique = dict.fromkeys(self.findings)
@@ -30,17 +31,21 @@ class Report:
         severities = [finding.severity for finding in self.findings]
         counts = {word: severities.count(word) for word in ("error", "warning")}
         parts = [f"{n} {word}{'s' * (n > 1)}" for word, n in counts.items() if n]
-        return f"{self.subject}: {' and '.join(parts) or 'no problems found'}"
+        clean = "no problems found in what was checked" if self.unchecked else "no problems found"
+        return f"{self.subject}: {' and '.join(parts) or clean}"
+
+    def _lines(self) -> list[str]:
+        return [*self.notes, *(f"Not checked: {what}" for what in self.unchecked)]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
 
     def __repr__(self) -> str:
-        top = visible("\n  ".join([self.summary, *self.notes]))
+        top = visible("\n  ".join([self.summary, *self._lines()]))
         return "\n\n".join([top, *map(str, self.findings)])
 
     def _repr_html_(self) -> str:
-        notes = "".join(f"<li>{_html(note)}</li>" for note in self.notes)
+        notes = "".join(f"<li>{_html(note)}</li>" for note in self._lines())
         cards = "".join(map(_card, self.findings))
         # The classes keep MathJax from reading "$" in a model's text as a formula.
         return (

@@ -22,6 +22,7 @@ ANSWER, REPLY_TOKENS = "Paris", 128
 # Small working models score under 50 on the probe's text; blind guessing scores tens of thousands.
 SANE_PERPLEXITY, NONSENSE_PERPLEXITY = 200, 1000
 NOT_A_LANGUAGE_MODEL = "Not run: the config does not describe a model that continues text."
+NOT_FINITE_FIX = "Go back to an earlier checkpoint, or download or convert the file again."
 
 
 @dataclass
@@ -82,6 +83,9 @@ def judge(seen: Observed, path: Path, facts: ChatFacts | None) -> Iterator[Findi
         yield _nonsense(seen, path)
     elif seen.reply is not None and facts:
         yield from _chat(seen, facts)
+    if seen.finite and seen.bad_weights:
+        message = f"{some(seen.bad_weights)}: NaN or infinity, which our text did not reach."
+        yield Finding("error", file, f"{message} Other text can give '!!!!'.", NOT_FINITE_FIX)
 
 
 def _failure(seen: Observed, file: str) -> Finding:
@@ -141,7 +145,7 @@ def _cause(seen: Observed, path: Path) -> tuple[str, str]:
         return (
             f"The weights themselves are not finite: {some(seen.bad_weights)}. "
             "Unsure: training diverged, a conversion overflowed, or the file was corrupted.",
-            "Go back to an earlier checkpoint, or download the file again.",
+            NOT_FINITE_FIX,
         )
     if seen.explained:
         return "The weights or buffers named above explain it.", "Mend those first."
@@ -165,7 +169,8 @@ def _chat(seen: Observed, facts: ChatFacts) -> Iterator[Finding]:
         return
     elif ending:
         message = f"{unended} It never wrote {ending}. Unsure: it may be a base model."
-        yield Finding("info", facts.template_file, message, "To chat, use its instruct version.")
+        fix = f"To chat, use its instruct version, or train it on texts that end with {ending}."
+        yield Finding(facts.unstopped_severity, facts.template_file, message, fix)
     elif re.search(r"think|<\|channel\|>", seen.prompt[-40:] + reply[:40], re.IGNORECASE):
         yield Finding("info", facts.template_file, f"{unended} It was still thinking.", "")
     else:

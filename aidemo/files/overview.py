@@ -54,7 +54,7 @@ def as_text(report: dict[str, Any], name: str) -> str:
         f"  Total     {size(needs['total']):>12}",
     ]
     if missing := report["missing_bytes"]:
-        lines.append(f"\nCut short: {missing:,} bytes of weights are missing. Download it again.")
+        lines.append(f"\nCut short: {missing:,} bytes of weights are missing. Run `aidemo doctor`.")
     return "\n".join(lines)
 
 

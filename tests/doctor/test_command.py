@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
+import aidemo
 from aidemo.cli import app
 from aidemo.doctor import Finding, Report, diagnose
 from aidemo.doctor.environment import check_machine
@@ -59,3 +60,31 @@ def test_environment(monkeypatch):
     ]:
         (finding,) = check_machine(replace(machine, **change))
         assert words in finding.message
+
+
+def test_a_verdict_says_what_it_did_not_check(folder):
+    report = diagnose(folder)
+    assert report.summary.endswith("no problems found in what was checked")
+    assert all("NaN" in form for form in (str(report), report.to_json(), report._repr_html_()))
+
+
+def test_a_type_stands_for_the_converted_file(folder, small_gguf, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIDEMO_HOME", str(tmp_path / "home"))
+    assert "Not checked: Q8_0 itself" in str(diagnose(f"{folder}:Q8_0"))
+    for name, words in [(f"{folder}:Q9_BOGUS", "not a GGUF type"), (f"{small_gguf}:Q4_0", "apply")]:
+        with pytest.raises(ValueError, match=words):
+            diagnose(name)
+
+    def make_gguf(folder, out, *_, **__):
+        out.parent.mkdir(exist_ok=True)
+        out.symlink_to(small_gguf)
+
+    monkeypatch.setattr("aidemo.quantize.gguf.make_gguf", make_gguf)
+    cut(made := aidemo.fetch(f"{folder}:Q8_0"), 5_000_000)
+    (finding,) = diagnose(f"{folder}:q8_0").findings
+    assert finding.file == made.name and "cut short" in finding.message
+    assert finding.fix.endswith(f"rm -f {made} && aidemo doctor {folder}:Q8_0 --run")
+    made.unlink()
+    report = diagnose(f"{folder}:Q8_0", run=True)
+    assert made.exists() and report.summary.endswith("no problems found")
+    assert "llama.cpp" in report.notes[0]

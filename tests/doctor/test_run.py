@@ -86,6 +86,17 @@ def test_nan_in_a_gguf(small_gguf, tmp_path):
     assert "NaN" in finding.message and "not finite: blk.29.ffn_down.weight." in finding.message
 
 
+def test_nan_in_a_weight_that_the_text_does_not_reach(folder, short_replies):
+    def spoil_one_token(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["model.embed_tokens.weight"][49151] = float("nan")
+
+    change_weights(folder, spoil_one_token)
+    edit(folder / "config.json", tie_word_embeddings=False)
+    seen, (finding,) = run(folder)
+    assert seen.finite and finding.severity == "error" and "embed_tokens" in finding.message
+
+
 @pytest.mark.slow
 def test_weights_left_at_random(folder, short_replies):
     edit(folder / "config.json", tie_word_embeddings=False)
@@ -150,6 +161,12 @@ def test_other_architectures_are_not_run(folder):
 def test_verdicts_that_need_a_gpu_or_another_model(small_folder, seen, severity, words):
     (finding,) = judge(seen, small_folder, chat_facts(small_folder))
     assert finding.severity == severity and words in finding.message
+
+
+def test_a_fine_tune_that_never_writes_its_end_token(folder):
+    edit(folder / "generation_config.json", eos_token_id=0)
+    (finding,) = judge(Observed(perplexity=9, reply="Paris. And"), folder, chat_facts(folder))
+    assert finding.severity == "warning" and "never wrote <|im_end|>" in finding.message
 
 
 def test_against_the_base(small_folder):

@@ -1,20 +1,26 @@
 import os
 import random
+import shlex
 import shutil
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from typer.testing import CliRunner
 
 import aidemo
+from aidemo.cli import app
+from aidemo.doctor import diagnose
 from aidemo.files import hub as hub_module
 from aidemo.files import sources
-from aidemo.files.hub import chosen_hub, locate
+from aidemo.files.hub import chosen_hub, locate, offers_gguf
+from aidemo.files.names import parse
 from tests.files.hub import running_hub
 from tests.files.tiny import write_gguf
 
@@ -254,4 +260,93 @@ def test_autodl_gets_a_mirror_and_the_data_disk(monkeypatch):
     monkeypatch.setattr(sources, "platform_name", lambda: "autodl")
     monkeypatch.setattr("aidemo.machine.platforms.platform_name", lambda: "autodl")
     assert chosen_hub() == hub_module.CHINA_MIRROR
-    assert "autodl-tmp" in sources.HuggingFace("o/r", "", chosen_hub(), False).folder.parts
+    assert "autodl-tmp" in sources.HuggingFace("o/r", "", chosen_hub(), False, True).folder.parts
+
+
+def offline_copy(tmp_path, name):
+    """What huggingface_hub gives for this file of o/r without the network."""
+    options = {"cache_dir": tmp_path / "hub", "local_files_only": True}
+    return Path(huggingface_hub.hf_hub_download("o/r", name, **options)).read_bytes()
+
+
+def test_a_site_that_a_link_names_never_passes_for_the_hub(hub, monkeypatch, tmp_path):
+    model = {"config.json": b"{}", "model.safetensors": b"weights"}
+    hub.repos["o/s"] = model | {"modeling.py": b"ours"}
+    with running_hub(monkeypatch, tmp_path) as other:
+        monkeypatch.setenv("AIDEMO_HUB", hub.url)
+        other.repos["o/r"] = hub.repos["o/r"] | {"m-Q4_0.gguf": b"FOUR"}
+        other.repos["o/s"] = model | {"modeling.py": b"OURS"}
+        assert locate(f"{other.url}/o/r:Q4_0").read_bytes() == b"FOUR"
+        assert (locate(f"{other.url}/o/s") / "modeling.py").read_bytes() == b"OURS"
+        assert not (tmp_path / "hub").exists()
+        assert locate("o/r:Q4_0").read_bytes() == offline_copy(tmp_path, "m-Q4_0.gguf") == b"four"
+        assert (locate("o/s") / "modeling.py").read_bytes() == b"ours"
+        theirs = locate(f"{other.url}/o/r:Q4_0")
+        assert theirs.read_bytes() == b"FOUR" and locate(str(sources.origin(theirs))) == theirs
+    assert locate(f"{hub.url}/o/r:Q4_0") == locate("o/r:Q4_0"), "a link to the chosen mirror"
+
+
+def test_what_huggingface_hub_downloaded_is_found_offline(hub, monkeypatch, tmp_path):
+    shards = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    hub.repos["o/s"] = dict.fromkeys(["config.json", *shards], b"{}")
+    options = {"cache_dir": tmp_path / "hub", "endpoint": hub.url}
+    path = huggingface_hub.hf_hub_download("o/r", "m-Q4_0.gguf", **options)
+    for file in hub.repos["o/s"]:
+        huggingface_hub.hf_hub_download("o/s", file, **options)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AIDEMO_HUB", f"http://127.0.0.1:{dead.getsockname()[1]}")
+        assert str(locate("o/r:Q4_0")) == str(locate("o/r/m-Q4_0.gguf")) == path
+        assert offers_gguf(parse("o/r:Q4_0")) and offers_gguf(parse("o/r:Q4_0"), ask_hub=False)
+        (locate("o/s") / shards[1]).unlink()
+        for name, update in [("o/s", False), ("o/r:Q8_0", False), ("o/r:Q4_0", True)]:
+            with pytest.raises(ConnectionError):
+                locate(name, update=update)
+
+
+def test_update_brings_a_corrected_file_and_nothing_else(either_hub):
+    locate("o/r:Q4_0")
+    assert aidemo.fetch("o/r:Q4_0", update=True).read_bytes() == b"four"
+    assert len(either_hub.downloads) == 1
+    either_hub.repos["o/r"]["m-Q4_0.gguf"] = b"four, corrected"
+    assert aidemo.fetch("o/r:Q4_0").read_bytes() == b"four"
+    assert aidemo.fetch("o/r:Q4_0", update=True).read_bytes() == b"four, corrected"
+    assert aidemo.fetch("o/r:Q4_0").read_bytes() == b"four, corrected"
+    with pytest.raises(ValueError, match="Only a model from a hub"):
+        aidemo.fetch(locate("o/r:Q4_0"), update=True)
+
+
+def test_an_update_by_either_library_reaches_the_other(hub, tmp_path):
+    locate("o/r:Q4_0")
+    hub.repos["o/r"]["m-Q4_0.gguf"] = b"second"
+    locate("o/r:Q4_0", update=True)
+    assert offline_copy(tmp_path, "m-Q4_0.gguf") == b"second"
+    hub.repos["o/r"]["m-Q4_0.gguf"] = b"the third"
+    locate("o/r:Q8_0")
+    assert offline_copy(tmp_path, "m-Q4_0.gguf") == b"second", "another file must not hide it"
+    huggingface_hub.hf_hub_download(
+        "o/r", "m-Q4_0.gguf", cache_dir=tmp_path / "hub", endpoint=hub.url
+    )
+    assert locate("o/r:Q4_0").read_bytes() == b"the third"
+
+
+def test_the_doctors_fix_replaces_a_damaged_download(either_hub, tmp_path):
+    whole = write_gguf(tmp_path / "tiny.gguf")[0].read_bytes()
+    either_hub.repos["o/r"]["m-Q4_0.gguf"] = whole
+    locate("o/r:Q4_0").write_bytes(whole[:-100])
+    report = diagnose("o/r:Q4_0")
+    assert "aidemo doctor o/r:Q4_0 --update" in report.notes[0]
+    command = shlex.split(report.findings[0].fix.splitlines()[-1])
+    assert CliRunner().invoke(app, command[1:]).exit_code == 0
+    assert locate("o/r:Q4_0").read_bytes() == whole
+
+
+def test_a_branchs_name_cannot_leave_the_cache(hub):
+    with pytest.raises(ValueError, match="not the name of a branch"):
+        locate(f"{hub.url}/o/r/tree/..%2F..%2Fnotes")
+
+
+def test_a_changed_library_is_not_blamed_on_the_network(hub, monkeypatch):
+    monkeypatch.delattr("huggingface_hub.file_download.http_get")
+    with pytest.raises(ImportError, match="http_get"):
+        locate("o/r:Q4_0")

@@ -18,7 +18,7 @@ __all__ = ["Finding", "check_files"]
 
 def check_files(path: str | Path) -> list[Finding]:
     """What is wrong with a GGUF file or a model's folder; an empty list if nothing is."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if not (path.exists() or path.is_symlink()):
         raise FileNotFoundError(f"There is no file or folder {path}.")
     path = model_root(path)

@@ -26,6 +26,7 @@ class Tensor:
     file: str
     dtype: str
     shape: tuple[int, ...]
+    bytes: int = 0
 
 
 def check_start(path: Path) -> None:
@@ -110,8 +111,9 @@ def _parse_header(text: bytes, file: str) -> tuple[dict[str, Tensor], int]:
         header = json.loads(text)
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            tensor = Tensor(file, str(entry["dtype"]), tuple(int(n) for n in entry["shape"]))
             begin, end = (int(n) for n in entry["data_offsets"])
+            shape = tuple(int(n) for n in entry["shape"])
+            tensor = Tensor(file, str(entry["dtype"]), shape, end - begin)
             width = _WIDTHS.get(tensor.dtype)
             if width and math.prod(tensor.shape) * width != end - begin:
                 raise ValueError(f"the size of {name} does not fit its shape")

@@ -11,8 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from aidemo.files import conversions
 from aidemo.files.checks import damage
 from aidemo.files.checks.finding import Finding, Severity, quote, repair_fix, some
+from aidemo.files.names import missing_shards
+from aidemo.files.sources import origin
 
 # In the order in which transformers looks for them. It reads only the first that it finds.
 WEIGHT_FILES = (
@@ -78,23 +81,27 @@ def number(value: Any) -> int:
 
 
 def download_fix(path: Path) -> str:
-    """A publisher's own copy can be the bad one, so the fix offers another hub too."""
-    if repository := hub_name(path.parent):
+    """How to get a damaged file anew. A publisher's own copy can be the bad one."""
+    if source := conversions.source_of(path):
         return (
-            f"Delete it and download it again; AIDEMO_HUB=modelscope tries another hub's copy:\n"
-            f"rm -f {quote(path.resolve())} && aidemo doctor {quote(repository)}"
+            "aidemo converted this file. Delete it, and have it made again:\n"
+            f"rm -f {quote(path)} && aidemo doctor {quote(source)} --run"
+        )
+    if name := origin(path):
+        return (
+            "Get the publisher's latest copy; AIDEMO_HUB=modelscope tries another hub's:\n"
+            f"aidemo doctor {quote(str(name))} --update"
         )
     return (
-        "Copy or save it again, or download it from another hub if it arrives damaged twice:\n"
+        "Copy, save or convert it again. If it came from a hub:\n"
         f"hf download OWNER/REPO {quote(path.name)} --force-download "
         f"--local-dir {quote(path.parent)}"
     )
 
 
 def hub_name(folder: Path) -> str:
-    """The repository, for a folder in the hub's cache."""
-    found = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", f"{folder.as_posix()}/")
-    return f"{found[1]}/{found[2]}" if found else ""
+    """The repository, for a folder in a hub's cache."""
+    return name.repo if (name := origin(folder / "config.json")) else ""
 
 
 def read_folder(path: Path) -> Folder:
@@ -180,12 +187,3 @@ def _read_weights(folder: Folder) -> None:
                 damage.check_pickle(folder.path / name)
     if missing or folder.is_damaged(*files):
         folder.tensors = {}  # or the lost tensors would be reported again, as a second fault
-
-
-def missing_shards(names: list[str]) -> list[str]:
-    """The gaps in a series such as model-00001-of-00003.safetensors."""
-    found = re.fullmatch(r"(.*)-\d{5}-of-(0\d{4})(\.\w+)", names[0]) if names else None
-    if not found or len(names) >= int(found[2]):  # some publishers count from 0
-        return []
-    series = (f"{found[1]}-{n:05}-of-{found[2]}{found[3]}" for n in range(1, int(found[2]) + 1))
-    return [name for name in series if name not in names]

@@ -104,7 +104,6 @@ def header_facts(header: gguf.Header) -> ChatFacts:
     named = {text("eos"), text("eot"), text("eom")}
     return ChatFacts(
         name=header.path.name,
-        model_type=header.architecture,
         template=template,
         template_file=header.path.name,
         bos=text("bos"),

@@ -6,13 +6,14 @@ The template is tried on a short chat in the sandbox, and judged by what it writ
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from jinja2.exceptions import SecurityError, TemplateSyntaxError
+import jinja2
 
 from aidemo.chat.errors import TemplateError
 from aidemo.chat.template import render
 from aidemo.files.checks import tokenizer
-from aidemo.files.checks.finding import Finding, repair_fix, some
+from aidemo.files.checks.finding import Finding, Severity, repair_fix, some
 from aidemo.files.checks.folder import Folder, hub_name, table
 
 MARKER = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|</?(?:start|end)_of_turn>|\[/?INST\]")
@@ -28,6 +29,9 @@ CHAT = [
     {"role": "assistant", "content": REPLY},
     {"role": "user", "content": FOLLOW_UP},
 ]
+SYSTEM = {"role": "system", "content": "First instruction"}
+# Qwen publishes its base models with a template whose end token does not stop them.
+QWEN_BASE = re.compile(r"(Qwen/)?Qwen[\d.]*(-Coder|-Math)?-[\d.]+B(-A[\d.]+B)?(-Base)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,6 @@ class ChatFacts:
     """What the check needs, whether it came from a folder or from a GGUF header."""
 
     name: str
-    model_type: str
     template: str
     template_file: str
     bos: str
@@ -49,6 +52,11 @@ class ChatFacts:
     @property
     def named_for_chat(self) -> bool:
         return bool(re.search(r"instruct|chat|-it\b", self.name, re.IGNORECASE))
+
+    @property
+    def unstopped_severity(self) -> Severity:
+        """Only the name tells Qwen's base model from a fine-tune of it that never stops."""
+        return "info" if QWEN_BASE.fullmatch(self.name) else "warning"
 
 
 def folder_template(folder: Folder) -> tuple[str, str]:
@@ -80,7 +88,6 @@ def folder_facts(folder: Folder) -> ChatFacts:
     control = tokenizer.added_tokens(folder)
     return ChatFacts(
         name=hub_name(folder.path) or folder.path.absolute().name,
-        model_type=str(folder.config.get("model_type")),
         template=template,
         template_file=template_file,
         bos=tokenizer.named_token(folder, "bos_token"),
@@ -96,8 +103,17 @@ def folder_facts(folder: Folder) -> ChatFacts:
 def check_template(facts: ChatFacts) -> Iterator[Finding]:
     if fault := template_fault(facts):
         yield fault
-    elif ending := unstopped_ending(facts):
+        return
+    if ending := unstopped_ending(facts):
         yield _never_stops(facts, ending)
+    try:
+        if _dropped(facts, [SYSTEM, *CHAT]):
+            message = "The chat template drops a system prompt without an error."
+            fix = "Put it at the start of the first question, as aidemo.ChatSession does."
+            yield Finding("warning", facts.template_file, message, fix)
+    except TemplateError as error:
+        if not _is_refusal(error):
+            yield _unusable(facts, error)
 
 
 def template_fault(facts: ChatFacts) -> Finding | None:
@@ -105,9 +121,11 @@ def template_fault(facts: ChatFacts) -> Finding | None:
     if not facts.template:
         return _missing(facts)
     try:
+        if dropped := _dropped(facts, CHAT):
+            return _loses_text(facts, dropped)
         between, last = _after_reply(facts)
     except TemplateError as error:
-        return _unusable(facts, error.__cause__ or error)
+        return _unusable(facts, error)
     return _foreign(facts, between, last)
 
 
@@ -119,18 +137,37 @@ def unstopped_ending(facts: ChatFacts) -> str:
     return endings[0] if endings and not facts.stops & set(endings) else ""
 
 
-def _render(facts: ChatFacts, turns: int) -> str:
-    asks = CHAT[turns - 1]["role"] == "user"
+def needs_parts(facts: ChatFacts) -> bool:
+    """Whether it shows a message only as a list of parts, as templates for pictures often do."""
+    parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
+    try:
+        return bool(_dropped(facts, CHAT)) and all(
+            message["content"] in _render(facts, parts) for message in CHAT
+        )
+    except TemplateError:
+        return False
+
+
+def _render(facts: ChatFacts, messages: list[Any]) -> str:
+    asks = messages[-1]["role"] == "user"
     tokens = {"bos_token": facts.bos, "eos_token": facts.eos}
-    return render(facts.template, CHAT[:turns], add_generation_prompt=asks, **tokens)
+    return render(facts.template, messages, add_generation_prompt=asks, **tokens)
+
+
+def _dropped(facts: ChatFacts, messages: list[dict[str, str]]) -> list[str]:
+    """The roles of the messages whose text does not reach the prompt."""
+    prompt = _render(facts, messages)
+    return sorted({message["role"] for message in messages if message["content"] not in prompt})
 
 
 def _after_reply(facts: ChatFacts) -> tuple[list[str], list[str]]:
     """The markers after a reply: up to the next question, and when the chat ends there."""
-    between = _render(facts, 3).partition(REPLY)[2].partition(FOLLOW_UP)[0]
+    between = _render(facts, CHAT).partition(REPLY)[2].partition(FOLLOW_UP)[0]
     try:
-        last = _render(facts, 2).partition(REPLY)[2]
-    except TemplateError:  # a template may insist that the user speaks last
+        last = _render(facts, CHAT[:2]).partition(REPLY)[2]
+    except TemplateError as error:
+        if not _is_refusal(error):  # a template may insist that the user speaks last
+            raise
         last = ""
     return _markers(facts, between), _markers(facts, last)
 
@@ -153,12 +190,27 @@ def _missing(facts: ChatFacts) -> Finding:
     return Finding("info", facts.template_file, message, fix)
 
 
-def _unusable(facts: ChatFacts, error: BaseException) -> Finding:
-    if isinstance(error, (TemplateSyntaxError, SecurityError)):
-        message = f"The chat template is broken, or was cut short: {error}"
+def _loses_text(facts: ChatFacts, roles: list[str]) -> Finding:
+    message = f"The chat template leaves out text that the {' and the '.join(roles)} wrote."
+    if not needs_parts(facts):
+        return Finding("error", facts.template_file, message, facts.fix)
+    message += " It reads only lists of parts, so a runtime that passes plain text loses it."
+    fix = 'Give content as [{"type": "text", "text": ...}], as aidemo.ChatSession does.'
+    return Finding("warning", facts.template_file, message, fix)
+
+
+def _is_refusal(error: TemplateError) -> bool:
+    """Whether it called raise_exception or missed some input. Any other failure is a fault."""
+    return type(error.__cause__) in (jinja2.TemplateError, jinja2.UndefinedError, TypeError)
+
+
+def _unusable(facts: ChatFacts, error: TemplateError) -> Finding:
+    cause = error.__cause__ or error
+    if not _is_refusal(error):
+        message = f"The chat template is broken, or was cut short: {cause}"
         return Finding("error", facts.template_file, message, facts.fix)
     message = (
-        f"The chat template was not checked, because it refuses a plain chat ({error}). "
+        f"The chat template was not checked, because it refuses a plain chat ({cause}). "
         "Unsure: it may expect tools, pictures or sound."
     )
     return Finding("info", facts.template_file, message, "")
@@ -191,6 +243,4 @@ def _never_stops(facts: ChatFacts, ending: str) -> Finding:
     if ending == facts.eos or facts.named_for_chat:
         return Finding("error", facts.stops_file, message, fix)
     message += " Unsure: this is harmless in a base model that merely carries a template."
-    # Qwen publishes all its base models that way.
-    qwen = facts.model_type.startswith("qwen")
-    return Finding("info" if qwen else "warning", facts.stops_file, message, fix)
+    return Finding(facts.unstopped_severity, facts.stops_file, message, fix)

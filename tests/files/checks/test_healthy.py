@@ -9,6 +9,7 @@ import pytest
 
 from aidemo.files.checks import check_files
 from aidemo.files.checks.gguf import header_facts
+from aidemo.files.checks.installed import transformers_lacks
 from aidemo.files.checks.template import MARKER, ChatFacts, check_template
 from aidemo.files.gguf import read_header
 from aidemo.machine.source import llama_source
@@ -22,6 +23,11 @@ def test_the_real_model_without_torch(small_folder, small_gguf):
         "assert not {'torch', 'transformers', 'llama_cpp'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, small_folder, small_gguf], check=True)
+
+
+def test_the_names_that_transformers_knows_can_still_be_read_from_its_files():
+    known = ["llama", "gemma3_text", "LlamaTokenizer", "Qwen2TokenizerFast"]
+    assert not any(map(transformers_lacks, known)) and transformers_lacks("llama_99")
 
 
 def test_shards_and_a_template_file(folder):
@@ -89,7 +95,7 @@ def test_no_real_template_is_called_broken():
     for file in files:
         template = file.read_text(encoding="utf-8")
         facts = ChatFacts(
-            *(file.stem, "llama", template, file.name, "<s>", "</s>"),
+            *(file.stem, template, file.name, "<s>", "</s>"),
             stops={"</s>", *MARKER.findall(template)},
             stops_file="generation_config.json",
             control=dict.fromkeys(["</s>", *MARKER.findall(template)], 1),

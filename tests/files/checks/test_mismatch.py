@@ -16,6 +16,7 @@ from tests.files.checks.models import (
 )
 
 CODE = "open(__file__ + '.ran', 'w')\nclass TunedForCausalLM: ...\n"
+EACH = "{%% for m in messages %%}%s<|im_end|>{%% endfor %%}"
 
 
 def test_only_the_model_was_saved(folder):
@@ -166,8 +167,13 @@ def test_says_which_package_is_missing(folder, monkeypatch):
             "warning",
             "<|im_start|>",
         ),
+        ("{{ messages[-1].content }}<|im_end|>", "error", "the assistant and the user wrote"),
+        (EACH % "{{ m.text }}", "error", "leaves out text"),
+        (EACH % "{% for p in m.content %}{{ p.text }}{% endfor %}", "warning", "lists of parts"),
+        (EACH % "{{ m.content if m.role != 'system' }}", "warning", "drops a system prompt"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "error", "broken"),
     ],
-    ids=["missing", "foreign", "cut", "unsafe", "foreign with our end token"],
+    ids=lambda value: f"{value!s:.24}",
 )
 def test_template(folder, template, severity, words):
     edit(folder / "tokenizer_config.json", chat_template=template)
@@ -189,3 +195,13 @@ def test_end_of_turn_must_stop(folder):
     edit(folder / "generation_config.json", eos_token_id=[0, 2])
     assert check_files(folder) == []
     assert read(folder / "config.json")["eos_token_id"] == 2  # which did not save it above
+
+
+@pytest.mark.parametrize(
+    "name, severity", [("Qwen2.5-0.5B", "info"), ("Qwen2.5-0.5B-sft", "warning")]
+)
+def test_only_qwens_own_base_models_may_run_on(folder, name, severity):
+    edit(folder / "config.json", model_type="qwen2")
+    edit(folder / "generation_config.json", eos_token_id=0)
+    edit(folder / "tokenizer_config.json", eos_token="<|endoftext|>")
+    assert [f.severity for f in check_files(folder.rename(folder.with_name(name)))] == [severity]
