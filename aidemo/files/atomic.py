@@ -20,11 +20,28 @@ def building(out: Path) -> Iterator[Path]:
     # a killed process leaves it behind and nothing may take it for a model.
     with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as scratch:
         made = Path(scratch, out.name)
-        yield made
+        try:
+            yield made
+        except RuntimeError:
+            _check_room(made, out)
+            raise
         if made.is_dir() and out.exists():
             # A rename cannot replace a folder that holds anything, so the old one steps aside.
             out.rename(Path(scratch, f"{out.name}.old"))
         made.replace(out)
+
+
+def _check_room(made: Path, out: Path) -> None:
+    """Native code calls a full disk "iostream error". Writing a little more gets the real cause."""
+    try:
+        with (made if made.is_file() else made.with_name("trial")).open("ab") as file:
+            file.write(bytes(2**20))
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{error.strerror}: there is no room to make {out.name}. Free some space, or use "
+            "another disk: choose the output's place, or move the cache with AIDEMO_HOME.",
+        ) from None
 
 
 @contextmanager

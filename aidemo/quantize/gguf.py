@@ -2,10 +2,7 @@
 
 import ctypes
 import os
-import runpy
-import sys
 from pathlib import Path
-from typing import Any, NoReturn
 
 from aidemo.files.atomic import building
 from aidemo.files.names import spelling
@@ -14,6 +11,7 @@ from aidemo.machine.extras import require
 from aidemo.machine.resources import usable_cpus
 from aidemo.machine.source import llama_source
 from aidemo.quantize.child import progress_bar, run_step
+from aidemo.quantize.converter import convert
 from aidemo.quantize.source import model_name, read_config
 
 FLOAT_TYPES = ("F32", "F16", "BF16")  # The converter writes these itself.
@@ -53,7 +51,7 @@ def make_gguf(folder: Path, out: Path, quant: str, *, trust_remote_code: bool = 
     ):
         converted = unfinished.with_name("unquantized.part")
         run_step(
-            _convert,
+            convert,
             lambda done: show(done if one_step else done / 2),
             converter=converter.absolute(),
             arguments=[
@@ -75,33 +73,6 @@ def make_gguf(folder: Path, out: Path, quant: str, *, trust_remote_code: bool = 
                 quant=quant,
             )
     return out
-
-
-def _convert(converter: str, arguments: list[str], trust_remote_code: bool) -> None:
-    if not trust_remote_code:
-        _forbid_repository_code()
-    sys.argv = [converter, *arguments]
-    sys.path[0] = str(Path(converter).parent)
-    runpy.run_path(converter, run_name="__main__")
-
-
-def _forbid_repository_code() -> None:
-    """The converter passes trust_remote_code=True for some architectures. Overrule it."""
-    from transformers import AutoTokenizer, dynamic_module_utils
-
-    load = AutoTokenizer.from_pretrained
-
-    def load_built_in(*arguments: Any, **options: Any) -> Any:
-        return load(*arguments, **options | {"trust_remote_code": False})
-
-    def refuse(*arguments: Any, **options: Any) -> NoReturn:
-        raise PermissionError(
-            "This model needs its own Python code. Read it, then pass trust_remote_code=True."
-        )
-
-    AutoTokenizer.from_pretrained = load_built_in
-    # Every other route to a repository's code, in this folder or on the hub, ends here.
-    dynamic_module_utils.get_cached_module_file = refuse
 
 
 def _quantize(source: str, out: str, quant: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from aidemo.files.checks.folder import read_folder
 from aidemo.files.checks.packed import declared_quantization, packed_format
+from aidemo.files.checks.tokenizer import check_tokenizer
 from aidemo.files.checks.weights import check_adapter, check_weights, is_adapter
 
 _START_OVER = "Quantizing twice adds the errors up: start from the original model."
@@ -23,6 +24,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is already quantized. {_START_OVER}")
     # transformers would fill missing weights with random numbers, and we would quantize those.
     findings = [check_adapter(folder)] if is_adapter(folder) else list(check_weights(folder))
+    findings += [each for each in check_tokenizer(folder) if each.file not in folder.names]
     for finding in [*folder.damaged, *findings]:
         if finding.severity == "error":
             raise ValueError(f"{path / finding.file}: {finding.message}\nFix: {finding.fix}")

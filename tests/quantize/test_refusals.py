@@ -6,6 +6,7 @@ import random
 import pytest
 
 import aidemo.quantize
+from aidemo.compare import compare
 from aidemo.quantize import quantize
 from aidemo.quantize.gguf import gguf_type
 from aidemo.quantize.packed import GROUP_SIZES, plan_packing
@@ -111,3 +112,14 @@ def test_a_file_that_appears_during_the_work_is_kept(small_folder, tmp_path, mon
     with pytest.raises(FileExistsError):
         quantize(small_folder, "Q8_0", out)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["theirs"]
+
+
+def test_a_merged_folder_without_a_tokenizer(editable, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
+        (editable / name).unlink()
+    for attempt in (
+        lambda: quantize(editable, "Q8_0", tmp_path / "out"),
+        lambda: compare(editable),
+    ):
+        with pytest.raises(ValueError, match="(?s)no vocabulary.*aidemo repair"):
+            attempt()
