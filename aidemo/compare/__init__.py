@@ -7,7 +7,7 @@
 turns its logits into scores, `run` takes the models in turn, and `report` shows the result.
 """
 
-from aidemo.compare.report import Comparison, Result
+from aidemo.compare.report import Comparison, Difference, Result
 from aidemo.compare.run import compare
 
-__all__ = ["Comparison", "Result", "compare"]
+__all__ = ["Comparison", "Difference", "Result", "compare"]

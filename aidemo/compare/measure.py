@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from aidemo.compare.engines import Engine, open_engine
-from aidemo.compare.quality import Mean, Quality
+from aidemo.compare.quality import Quality
 from aidemo.compare.tokens import scored_per_window
 from aidemo.machine.resources import gpus
 
@@ -27,8 +27,8 @@ class Cost:
     load_s: float
     peak_memory: int | None = None
     gpu_memory: int | None = None
-    prefill: Mean = field(default_factory=Mean)  # tokens/s
-    decode: Mean = field(default_factory=Mean)
+    prefill: list[float] = field(default_factory=list)  # tokens/s in each repeat
+    decode: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -74,8 +74,8 @@ def _time_engine(engine: Engine, ids: list[int], repeats: int, cost: Cost) -> No
         middle = time.perf_counter()
         for token in reply:
             engine.read([token])
-        cost.decode.add(len(reply) / (time.perf_counter() - middle))
-        cost.prefill.add(len(prompt) / (middle - start))
+        cost.decode.append(len(reply) / (time.perf_counter() - middle))
+        cost.prefill.append(len(prompt) / (middle - start))
 
 
 def _score(engine: Engine, windows: np.ndarray, job: Job) -> None:

@@ -1,51 +1,45 @@
 """From logits to perplexity, KL divergence and top-1 agreement, one token at a time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 
+MIN_WINDOWS = 4  # fewer say too little about how much windows differ
 
-@dataclass
-class Mean:
-    """A running mean and its standard error, in three numbers however long the text is."""
 
-    count: int = 0
-    value: float = 0.0
-    squares: float = 0.0  # the sum of squared distances from the mean (Welford's method)
+def standard_error(samples: Sequence[float] | np.ndarray, windows: int) -> float:
+    """Of the mean of one score per token. The true mean is within two of these 19 times in 20.
 
-    def add(self, sample: float) -> None:
-        self.count += 1
-        distance = sample - self.value
-        self.value += distance / self.count
-        self.squares += distance * (sample - self.value)
-
-    @property
-    def deviation(self) -> float:
-        return math.sqrt(self.squares / max(self.count - 1, 1))
-
-    @property
-    def error(self) -> float:
-        return self.deviation / math.sqrt(self.count)
+    Tokens in one window share a subject, and are easy or hard together. So a window is one sample.
+    """
+    means = [part.mean() for part in np.array_split(np.array(samples), max(windows, MIN_WINDOWS))]
+    # A deviation taken from few samples is itself uncertain. This is Student's t, to within 1%.
+    widening = (len(means) - 1) / (len(means) - 2.2)
+    return float(widening * np.std(means, ddof=1) / math.sqrt(len(means)))
 
 
 @dataclass
 class Quality:
-    surprise: Mean = field(default_factory=Mean)  # -log p(the token that really came next)
-    kl: Mean = field(default_factory=Mean)
-    top1: Mean = field(default_factory=Mean)
+    """One number in each list for every scored token."""
+
+    surprise: list[float] = field(default_factory=list)  # -log p(the token that really came next)
+    kl: list[float] = field(default_factory=list)
+    top1: list[float] = field(default_factory=list)
 
     def add(self, logits: np.ndarray, reference_logits: np.ndarray, next_token: int) -> None:
         """Score one prediction. KL is exact: it sums over the whole vocabulary."""
         log_p, log_q = log_softmax(reference_logits), log_softmax(logits)
-        self.surprise.add(-float(log_q[next_token]))
-        self.kl.add(float(np.sum(np.exp(log_p) * (log_p - log_q))))
-        self.top1.add(float(log_p.argmax() == log_q.argmax()))
+        self.surprise.append(-float(log_q[next_token]))
+        self.kl.append(float(np.sum(np.exp(log_p) * (log_p - log_q))))
+        self.top1.append(float(log_p.argmax() == log_q.argmax()))
 
     @property
     def perplexity(self) -> float:
         # A ruined model can overflow exp(), and JSON has no way to write infinity.
-        return math.exp(min(self.surprise.value, 600))
+        return math.exp(min(fmean(self.surprise), 600))
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -1,16 +1,20 @@
 """Check that the models can be compared, then measure them one after another."""
 
 import pickle
+import shutil
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 
 from aidemo.compare import tokens
 from aidemo.compare.measure import DECODE_TOKENS, Job, measure
-from aidemo.compare.report import Comparison, Result, short_labels
-from aidemo.compare.size import bytes_and_weights
+from aidemo.compare.report import Comparison, Difference, Result, numbered, short_labels
+from aidemo.files.bits import read_contents
 from aidemo.files.texts import evaluation_text
 from aidemo.loading import fetch
 from aidemo.machine.paths import home
@@ -41,7 +45,7 @@ def compare(
     labels: what the table and the plots call each model, the reference first.
     """
     names = [str(model) for model in (reference, *models)]
-    labels = labels or short_labels(names)
+    labels = numbered(labels or short_labels(names))
     if len(labels) != len(names):
         raise ValueError(f"Give {len(names)} labels: the reference's, then one for each model.")
     _check_options(window, max_tokens, repeats)
@@ -49,12 +53,17 @@ def compare(
 
     options = {"trust_remote_code": trust_remote_code}
     paths = [fetch(model, **options).absolute() for model in (reference, *models)]
-    sizes = [bytes_and_weights(path) for path in paths]
+    sizes = [read_contents(path, original=paths[0]) for path in paths]
+    if empty := [name for name, size in zip(names, sizes, strict=True) if not size.weights]:
+        raise FileNotFoundError(
+            f"{empty[0]} has no model.safetensors. Give a GGUF file or a save_pretrained() folder."
+        )
     vocabulary_size = _shared_vocabulary_size(paths, names, trust_remote_code)
     ids, first_token = tokens.tokenize(paths[0], content, trust_remote_code)
     windows = tokens.cut_windows(ids[:max_tokens], window, first_token)
 
     home().mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_scratch()
     # Not the system's temporary folder, which may be kept in memory or on a small disk.
     with tempfile.TemporaryDirectory(prefix=".comparing-", dir=home().absolute()) as scratch:
         logits = Path(scratch, "reference.logits")
@@ -66,8 +75,13 @@ def compare(
         for number, part in enumerate(rounds, 1):
             note = f" (round {number} of {len(rounds)})" if len(rounds) > 1 else ""
             jobs = [_run(job, part, label + note) for job, label in zip(jobs, labels, strict=True)]
-    results = list(map(Result.of, names, labels, sizes, jobs))
-    return Comparison(results, window, len(windows), jobs[0].quality.kl.count)
+    count = len(windows)
+    results = [Result.of(*each, count) for each in zip(names, labels, sizes, jobs, strict=True)]
+    differences = [
+        Difference.of(labels[a], labels[b], jobs[a].quality, jobs[b].quality, count)
+        for a, b in permutations(range(len(jobs)), 2)
+    ]
+    return Comparison(results, window, count, len(jobs[0].quality.kl), differences)
 
 
 def plan_rounds(windows: np.ndarray, vocabulary_size: int, max_bytes: int) -> list[np.ndarray]:
@@ -75,6 +89,14 @@ def plan_rounds(windows: np.ndarray, vocabulary_size: int, max_bytes: int) -> li
     window_bytes = tokens.scored_per_window(windows.shape[1]) * vocabulary_size * 4
     step = max(max_bytes // window_bytes, 1)
     return [windows[start : start + step] for start in range(0, len(windows), step)]
+
+
+def _remove_abandoned_scratch() -> None:
+    """A killed comparison leaves its logits behind. A running one writes far more often."""
+    for job in home().glob(".comparing-*/job.pickle"):
+        with suppress(OSError):  # another process may be removing it too
+            if time.time() - job.stat().st_mtime > 24 * 3600:
+                shutil.rmtree(job.parent)
 
 
 def _check_options(window: int, max_tokens: int | None, repeats: int) -> None:

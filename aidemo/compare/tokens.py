@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aidemo.files.gguf import read_model
-from aidemo.loading import load
+from aidemo.loading import explained, load
 from aidemo.machine.extras import require
 
 Vocabulary = list[str | None]  # by token id; None where an id is only padding
@@ -93,4 +93,5 @@ def _folder_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     require("transformers")
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with explained(folder):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -99,26 +99,31 @@ class Header:
 
     def types(self) -> list[TypeSummary]:
         """What the file really holds, whatever its name says. The largest share comes first."""
-        rows = []
-        for name in sorted({tensor.type for tensor in self.tensors}):
-            part = replace(self, tensors=[t for t in self.tensors if t.type == name])
-            sizes = (len(part.tensors), part.weights, part.tensor_bytes, part.bits_per_weight)
-            rows.append(TypeSummary(name, *sizes))
-        return sorted(rows, key=lambda row: -row.bytes)
+        return summarise(self.tensors)
 
     def __repr__(self) -> str:
         # The default would print the whole vocabulary.
         return f"Header({self.path.name!r}, {len(self.metadata)} keys, {len(self.tensors)} tensors)"
 
 
+def summarise(tensors: list[Tensor]) -> list[TypeSummary]:
+    rows = []
+    for name in sorted({tensor.type for tensor in tensors}):
+        part = [tensor for tensor in tensors if tensor.type == name]
+        weights, stored = sum(t.weights for t in part), sum(t.bytes for t in part)
+        count = sum(1 for tensor in part if tensor.weights)
+        rows.append(TypeSummary(name, count, weights, stored, 8 * stored / max(weights, 1)))
+    return sorted(rows, key=lambda row: -row.bytes)
+
+
 def read_header(path: str | Path) -> Header:
     """The header of one file. Raises `GgufError` if it is not GGUF, damaged or cut short."""
-    path = Path(path)
+    path = Path(path).expanduser()
     with path.open("rb") as file:
         if (start := file.read(24))[:4] != b"GGUF":
             raise GgufError(
                 f"{path.name} is not a GGUF file: it starts with {start!r}, not b'GGUF'. "
-                "Download it again; `aidemo doctor` can say what it is."
+                "Download or convert it again; `aidemo doctor` can say what it is."
             )
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Reader(path, data).header()
@@ -144,7 +149,8 @@ def shard_names(name: str) -> list[str]:
 
 def shards(path: str | Path) -> list[Path]:
     """Every file of the model, in order, given any one. Raises if some are missing."""
-    paths = [Path(path).with_name(name) for name in shard_names(Path(path).name)]
+    path = Path(path).expanduser()
+    paths = [path.with_name(name) for name in shard_names(path.name)]
     if missing := [shard.name for shard in paths if not shard.is_file()]:
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise FileNotFoundError(

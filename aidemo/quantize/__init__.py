@@ -3,7 +3,7 @@
     print(quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_K_M", "small.gguf"))
 
 `source` checks the input, `gguf` and `packed` make the two kinds of output, `child` runs their
-heavy steps, and `report` reads back what was made.
+heavy steps, such as `converter`, and `report` reads back what was made.
 """
 
 import os
@@ -62,7 +62,7 @@ def quantize(
         else:
             make_gguf(folder, unfinished, to, trust_remote_code=trust_remote_code)
         check_output(out, packed, overwrite)  # It may have appeared during the minutes of work.
-    return describe(out, to)
+    return describe(out, to, original=folder)
 
 
 def check_output(out: Path, packed: bool, overwrite: bool) -> None:

@@ -1,34 +1,20 @@
 """What a quantized model really holds, read back from its files and not from its name."""
 
-import json
-import math
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from aidemo.files.checks.damage import read_safetensors
+from aidemo.files.bits import Contents, read_contents
+from aidemo.files.checks.folder import read_folder
+from aidemo.files.checks.packed import declared_quantization
 from aidemo.files.gguf import TypeSummary, read_header
 from aidemo.files.words import size
 
-_ITEM_BYTES = {"I64": 8, "F64": 8, "I32": 4, "F32": 4, "F16": 2, "BF16": 2, "I16": 2}
-_PACKED_PARTS = ("qweight", "scales", "qzeros", "g_idx")
-
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Contents):
     path: Path
     asked: str  # the GGUF type or the method
-    bytes: int  # of the files that hold the weights
-    types: list[TypeSummary]  # the largest share first
     note: str
-
-    @property
-    def weights(self) -> int:
-        return sum(row.weights for row in self.types)
-
-    @property
-    def bits_per_weight(self) -> float:
-        return 8 * sum(row.bytes for row in self.types) / self.weights
 
     def __repr__(self) -> str:
         lines = [
@@ -37,19 +23,26 @@ class Report:
             "  type    tensors  share of weights  bits per weight",
         ]
         for row in self.types:
-            share = row.weights / self.weights
+            share = row.weights / sum(each.weights for each in self.types)
             lines.append(f"  {row.type:8}{row.tensors:7}{share:18.1%}{row.bits_per_weight:17.2f}")
         return "\n".join([*lines, self.note]).rstrip()
 
 
-def describe(path: Path, asked: str) -> Report:
-    """The report on a GGUF file, or on a folder of GPTQ or AWQ weights."""
+def describe(path: str | Path, asked: str, original: Path | None = None) -> Report:
+    """The report on a GGUF file, or on a folder of GPTQ or AWQ weights, made from `original`."""
+    path = Path(path).expanduser()
+    found = read_contents(path, original)
+    types = found.types
     if path.is_dir():
-        return _describe_packed(path, asked)
-    header = read_header(path)
-    narrow = {t.shape[0] for t in header.tensors if len(t.shape) > 1 and t.shape[0] % 256}
-    types = header.types()
-    return Report(path, asked, path.stat().st_size, types, gguf_note(asked, types, narrow))
+        group_size = declared_quantization(read_folder(path))["group_size"]
+        note = f"Groups of {group_size} share a scale. Embeddings and norms are not quantized."
+        types = sorted(types, key=lambda row: -row.weights)
+    else:
+        rows = {tensor.shape[0] for tensor in read_header(path).tensors if len(tensor.shape) > 1}
+        note = gguf_note(asked, types, {row for row in rows if row % 256})
+    if found.weights < sum(row.weights for row in types):
+        note += "\nThe output layer repeats the embedding: it costs bytes, but adds no weights."
+    return Report(found.bytes, types, found.weights, path, asked, note.strip())
 
 
 def gguf_note(asked: str, types: list[TypeSummary], narrow_rows: set[int]) -> str:
@@ -66,27 +59,3 @@ def gguf_note(asked: str, types: list[TypeSummary], narrow_rows: set[int]) -> st
         return f"{note}: llama.cpp keeps this type for some kinds of tensor."
     rows = " or ".join(map(str, sorted(narrow_rows)))
     return f"{note}: its blocks of 256 do not divide rows of {rows}, which got other types."
-
-
-def _describe_packed(folder: Path, asked: str) -> Report:
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    bits, group_size = (config["quantization_config"][key] for key in ("bits", "group_size"))
-    files = list(folder.glob("*.safetensors"))
-    sizes = defaultdict(list)  # for each type, every tensor's weights and bytes
-    for file in files:
-        for name, tensor in read_safetensors(file).items():
-            items, part = math.prod(tensor.shape), name.rpartition(".")[2]
-            kind, weights = tensor.dtype, items
-            if part in _PACKED_PARTS:
-                # A qweight is 32-bit words full of weights. The other parts only cost bytes.
-                kind, weights = f"INT{bits}", items * 32 // bits if part == "qweight" else 0
-            sizes[kind].append((weights, items * _ITEM_BYTES.get(tensor.dtype, 1)))
-    types = sorted((_summary(*each) for each in sizes.items()), key=lambda row: -row.weights)
-    note = f"Groups of {group_size} share a scale. Embeddings and norms are not quantized."
-    return Report(folder, asked, sum(file.stat().st_size for file in files), types, note)
-
-
-def _summary(kind: str, sizes: list[tuple[int, int]]) -> TypeSummary:
-    weights, stored = map(sum, zip(*sizes, strict=True))
-    tensors = sum(1 for count, _ in sizes if count)
-    return TypeSummary(kind, tensors, weights, stored, 8 * stored / max(weights, 1))

@@ -64,8 +64,8 @@ def test_gguf_scores_agree_with_llama_perplexity(f16, coarse_gguf, tmp_path):
 
     first, second = llama_perplexity(f16), llama_perplexity(coarse_gguf, "--kl-divergence")
     reference, coarse = compare(f16, coarse_gguf, window=256, max_tokens=768, repeats=0).models
-    ours = (reference.perplexity, reference.perplexity_se)
-    assert ours == pytest.approx(figure(first, "Final estimate: PPL ="), rel=0.003)
+    theirs = figure(first, "Final estimate: PPL =")[0]
+    assert reference.perplexity == pytest.approx(theirs, rel=0.003)
     # Quantized kernels round their inputs, and two builds of llama.cpp do not round alike.
     assert coarse.perplexity == pytest.approx(figure(second, r"Mean PPL\(Q\) +:")[0], rel=0.02)
     assert coarse.kl == pytest.approx(figure(second, "Mean +KLD:")[0], rel=0.05)

@@ -7,15 +7,17 @@ import struct
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import aidemo
-from aidemo.compare import Comparison, Result, compare, run
+from aidemo.compare import Comparison, Difference, Result, compare, run
 from aidemo.compare.report import short_labels
 from aidemo.files.gguf import read_header
 from aidemo.files.texts import evaluation_text
+from aidemo.quantize.report import describe
 
 SHORT = {"window": 32, "max_tokens": 64, "repeats": 0}
 
@@ -31,15 +33,22 @@ def comparison(small_gguf, coarse_gguf, workspace):
     for module in ("torch", "transformers"):
         (workspace / f"{module}.py").write_text("raise ImportError('not installed')")
     options = ["--window=32", "--max-tokens=64", "--repeats=2", "--plot=plot.png", "--json"]
+    (workspace / "plot.png").write_text("an earlier plot")
+    options.append("--overwrite")
+    (abandoned := workspace / "home" / ".comparing-killed").mkdir(parents=True)
+    (abandoned / "job.pickle").touch()
+    os.utime(abandoned / "job.pickle", (0, 0))
+    imports = os.pathsep.join([str(workspace), str(Path(aidemo.__file__).parents[1])])
     done = subprocess.run(
         [sys.executable, "-m", "aidemo", "compare", small_gguf, coarse_gguf, small_gguf, *options],
         cwd=workspace,
-        env=os.environ | {"PYTHONPATH": str(workspace), "AIDEMO_HOME": "home"},
+        env=os.environ | {"PYTHONPATH": imports, "AIDEMO_HOME": "home"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
     data = json.loads(done.stdout)
+    data["differences"] = [Difference(**each) for each in data["differences"]]
     return Comparison(**data | {"models": [Result(**model) for model in data["models"]]})
 
 
@@ -48,6 +57,7 @@ def test_models_keep_their_order_and_sizes(comparison, small_gguf, coarse_gguf):
     assert (reference.name, coarse.name) == (str(small_gguf), str(coarse_gguf))
     assert coarse.bytes == coarse_gguf.stat().st_size
     assert 4.5 < coarse.bits_per_weight < 8.5 < reference.bits_per_weight < 8.7
+    assert coarse.bits_per_weight == describe(coarse_gguf, "Q4_0").bits_per_weight
     assert (comparison.windows, comparison.scored_tokens) == (2, 30)
 
 
@@ -55,6 +65,18 @@ def test_a_model_against_itself_is_exactly_zero_and_a_coarser_one_is_not(compari
     reference, coarse, same = comparison.models
     assert (same.kl, same.kl_se, same.top1, same.perplexity) == (0, 0, 1, reference.perplexity)
     assert coarse.kl > coarse.kl_se > 0.001
+
+
+def test_differences_between_any_two_models(comparison):
+    reference, coarse, same = comparison.models
+    step = comparison.difference(coarse.label, same.label)
+    assert (step.kl, step.kl_se) == pytest.approx((coarse.kl, coarse.kl_se))
+    assert step.perplexity == pytest.approx(coarse.perplexity - same.perplexity)
+    assert comparison.difference(same.label, coarse.label).kl == -step.kl
+    assert comparison.difference(same.label, reference.label).perplexity_se == 0
+    assert "coarse.gguf - " in str(comparison) and "too small under 4 windows" in str(comparison)
+    with pytest.raises(ValueError, match="two of these labels"):
+        comparison.difference("coarse", "fine")
 
 
 def test_perplexity_matches_the_librarys_own_logits(comparison, small_gguf):
