@@ -1,5 +1,6 @@
 """The `aidemo` command. Each command imports its work when it runs, so that --help is instant."""
 
+import io
 import os
 import sys
 
@@ -28,6 +29,11 @@ for command in (
 
 
 def main() -> None:
+    # A file or a pipe gets UTF-8 whatever the locale. A terminal shows what it can.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         app(prog_name="aidemo")
     except (OSError, ValueError, ImportError, MemoryError, RuntimeError) as error:

@@ -14,6 +14,7 @@ def compare(
     max_tokens: Annotated[int | None, Option(help="Read only this much of the text.")] = None,
     repeats: Annotated[int, Option(help="Timed runs of each model; 0 leaves speed out.")] = 3,
     plot: Annotated[Path | None, Option(help="Draw the result in a .png, .svg or .pdf.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier plot.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run Python code that comes with a model.")
@@ -27,8 +28,10 @@ def compare(
     from aidemo.machine.extras import require
 
     if plot:  # Found out now, not after minutes of measuring.
+        plot = plot.expanduser()
         if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.is_dir():
             raise BadParameter("give a file that ends in .png, .svg or .pdf", param_hint="--plot")
+        _refuse_to_replace(plot, overwrite)
         require("notebook")
     comparison = aidemo.compare.compare(
         reference,
@@ -46,5 +49,11 @@ def compare(
     else:
         print(comparison)
     if plot:
-        with building(plot.expanduser()) as unfinished:
+        with building(plot) as unfinished:
             comparison.plot().savefig(unfinished, dpi=150)
+            _refuse_to_replace(plot, overwrite)  # It may have appeared during the work.
+
+
+def _refuse_to_replace(plot: Path, overwrite: bool) -> None:
+    if plot.exists() and not overwrite:
+        raise FileExistsError(f"{plot} exists. Choose a new name, or pass --overwrite.")
