@@ -18,6 +18,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from aidemo.chat import forks  # noqa: F401  (keeps a loaded model usable in a forked process)
 from aidemo.files import conversions, hub, memory, names
 from aidemo.files.atomic import one_at_a_time
 from aidemo.files.gguf import Header, read_model, shards

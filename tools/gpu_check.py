@@ -80,7 +80,7 @@ def offload(trial: Trial) -> str:
         llm.close()
         prefill, decode = len(ids) / seconds[1], 32 / sum(seconds[2:])
         lines.append(f"n_gpu_layers={layers}: prefill {prefill:.0f}, decode {decode:.0f} tokens/s")
-    agreement = np.corrcoef(*rows)[0, 1]
+    agreement = np.corrcoef(rows[0], rows[1])[0, 1]
     if not agreement > 0.99:
         raise RuntimeError(f"The GPU's logits differ from the CPU's: correlation {agreement:.3f}.")
     placed = _placement(path)

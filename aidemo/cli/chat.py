@@ -46,8 +46,6 @@ def chat(
 
     from aidemo.cli import terminal
 
-    if not sys.stdout.isatty():  # A file or pipe would get the locale's encoding, not UTF-8.
-        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     piped = None if sys.stdin.isatty() else terminal.read_pipe()
     with redirect_stdout(sys.stderr):  # Libraries print while they load; that is not the reply.
         llm = open_model(model, n_ctx, served_model, api_key_env)

@@ -24,9 +24,7 @@ def env(json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> 
 def install(
     dry_run: Annotated[bool, Option("--dry-run", help="Only print the commands.")] = False,
     build: Annotated[bool, Option("--build", help="Compile, whatever is installed.")] = False,
-    wheel: Annotated[
-        Path | None, Option(exists=True, dir_okay=False, help="Install this wheel.")
-    ] = None,
+    wheel: Annotated[Path | None, Option(help="Install this wheel.")] = None,
     arch: Annotated[
         str, Option(help="GPU architectures to compile for, such as 75 (T4) or 75,89.")
     ] = "",
@@ -45,7 +43,10 @@ def install(
 
     if wheel and (build or arch or quick or jobs):
         raise typer.BadParameter("--wheel compiles nothing, so it takes no build options.")
-    options = Options(build, wheel and wheel.absolute(), _architectures(arch), quick, jobs)
+    wheel = wheel and wheel.expanduser().absolute()
+    if wheel and not wheel.is_file():
+        raise typer.BadParameter(f"There is no file {wheel}.")
+    options = Options(build, wheel, _architectures(arch), quick, jobs)
     machine = describe()
     if quick and not (machine.gpus or arch):
         raise typer.BadParameter("--quick is a CUDA build, and no GPU is visible. Add --arch.")

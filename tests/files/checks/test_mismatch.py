@@ -171,6 +171,11 @@ def test_says_which_package_is_missing(folder, monkeypatch):
         (EACH % "{{ m.text }}", "error", "leaves out text"),
         (EACH % "{% for p in m.content %}{{ p.text }}{% endfor %}", "warning", "lists of parts"),
         (EACH % "{{ m.content if m.role != 'system' }}", "warning", "drops a system prompt"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "error",
+            "broken",
+        ),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "error", "broken"),
     ],
     ids=lambda value: f"{value!s:.24}",
