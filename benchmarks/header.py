@@ -7,7 +7,7 @@ from time import perf_counter
 import gguf
 
 from aidemo.files.gguf import read_header
-from aidemo.machine.source import llama_source
+from aidemo.hub.llama_source import llama_source
 
 READERS: dict[str, Callable[[Path], object]] = {
     "aidemo": read_header,

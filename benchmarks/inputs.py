@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from aidemo.files.texts import calibration_text, evaluation_text
+from aidemo.files.corpus import calibration_text, evaluation_text
 
 Messages = list[dict[str, str]]
 TOPICS = "tides bread chess rain glass maps bees sleep rust kites salt owls tea ice silk clocks"

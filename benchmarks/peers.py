@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from aidemo.machine.paths import home
+from aidemo.hub.llama_source import llama_source
+from aidemo.machine.platforms import home
 from aidemo.machine.resources import usable_cpus
-from aidemo.machine.source import llama_source
 
 # ChatSession's defaults, given to every contender.
 SAMPLING = {"temperature": 0.7, "top_p": 0.95, "top_k": 40, "min_p": 0.05, "repeat_penalty": 1.1}

@@ -11,12 +11,14 @@ import llama_cpp
 import pytest
 
 import aidemo
-from aidemo import loading
+from aidemo.files.folder import Folder, read_folder
 from aidemo.files.gguf import read_header
 from aidemo.files.memory import CUDA_BYTES, predict
 from aidemo.machine import extras, resources
+from aidemo.runtime import load_llama
+from aidemo.runtime.load_pipeline import load_pipeline, placement
+from tests.checks.models import copy
 from tests.conftest import SMALL
-from tests.files.checks.models import copy
 from tests.files.tiny import write_gguf
 
 MIB = 2**20
@@ -44,7 +46,7 @@ def conversions(monkeypatch, tmp_path):
         out.touch()
 
     monkeypatch.setenv("AIDEMO_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("aidemo.quantize.gguf.make_gguf", make_gguf)
+    monkeypatch.setattr("aidemo.quantize.to_gguf.make_gguf", make_gguf)
     return made
 
 
@@ -167,8 +169,8 @@ def test_the_cache_that_stays_in_ram_must_fit(small_gguf, monkeypatch, options):
     monkeypatch.setattr(resources, "gpus", lambda: [resources.Gpu("T4", (7, 5), 2**34, 2**34)])
     monkeypatch.setattr(resources, "available_memory", lambda: 35 * MIB)
     with pytest.raises(MemoryError, match="smaller n_ctx"):
-        loading._fit(read_header(small_gguf), True, options | {"n_ctx": 8192})
-    assert loading._fit(read_header(small_gguf), True, options | {"n_ctx": 1024})
+        load_llama._fit(read_header(small_gguf), True, options | {"n_ctx": 8192})
+    assert load_llama._fit(read_header(small_gguf), True, options | {"n_ctx": 1024})
 
 
 @pytest.mark.parametrize("verbose", [False, True])
@@ -229,7 +231,13 @@ def test_a_gptq_folder_names_the_one_extra_that_it_needs(folder, monkeypatch):
     edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
     monkeypatch.setattr(extras, "installed_version", lambda name: None)
     with pytest.raises(ImportError, match=r"setup\('quantize'\)"):
-        loading._load_pipeline(folder, False, {})
+        load_pipeline(read_folder(folder), False, {})
+
+
+def described(path, packed):
+    """In capitals, as some publishers write it."""
+    config = {"quantization_config": {"quant_method": "GPTQ"}} if packed else {}
+    return Folder(path, set(), {"config.json": config})
 
 
 def test_the_cpu_gets_float32_unless_memory_is_short(small_folder, monkeypatch):
@@ -237,8 +245,8 @@ def test_the_cpu_gets_float32_unless_memory_is_short(small_folder, monkeypatch):
 
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
-    assert loading.placement(small_folder, packed=False)["dtype"] == "float32"
-    assert loading.placement(small_folder, packed=True)["dtype"] == "bfloat16"
+    assert placement(read_folder(small_folder))["dtype"] == "float32"
+    assert placement(described(small_folder, packed=True))["dtype"] == "bfloat16"
     monkeypatch.setattr(resources, "available_memory", lambda: 400 * MIB)
     assert str(aidemo.load(small_folder).model.dtype) == "torch.bfloat16"
     assert str(aidemo.load(small_folder, dtype="float16").model.dtype) == "torch.float16"
@@ -251,7 +259,7 @@ def test_the_cpu_gets_float32_unless_memory_is_short(small_folder, monkeypatch):
 def test_dtype_for_a_simulated_gpu(tmp_path, monkeypatch, capability, packed, dtype):
     cuda = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: capability)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
-    assert loading.placement(tmp_path, packed) == {"device_map": "auto", "dtype": dtype}
+    assert placement(described(tmp_path, packed)) == {"device_map": "auto", "dtype": dtype}
 
 
 def test_repository_code_runs_only_on_request(folder, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aidemo.course.presets import PRESETS
 from aidemo.files.atomic import building
-from aidemo.files.names import parse
+from aidemo.hub.names import parse
 from tools import lessons, pages
 from tools.run import Result, run_lesson
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import aidemo
-from aidemo.machine import extras, packages
+from aidemo.machine import extras
 from aidemo.machine.facts import describe
-from aidemo.machine.install import carry_out, plan_here
-from aidemo.machine.plan import Options, slow_start
+from aidemo.machine.install import carry_out, packages, plan_here
+from aidemo.machine.install.plan import Options, slow_start
 from aidemo.machine.resources import gpus
 
 ROOT = Path(__file__).parents[1]

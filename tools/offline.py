@@ -5,7 +5,7 @@ import argparse
 import aidemo
 from aidemo.course.made import made_model
 from aidemo.course.presets import PRESETS
-from aidemo.machine.source import llama_source
+from aidemo.hub.llama_source import llama_source
 
 
 def prepare(preset: str, lang: str = "en") -> None:

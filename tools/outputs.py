@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nbformat import NotebookNode
 
-from aidemo.machine.paths import home
+from aidemo.machine.platforms import home
 from tools import lessons
 
 WIDGET = "application/vnd.jupyter.widget-view+json"

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from aidemo.machine.paths import home
+from aidemo.machine.platforms import home
 
 PROGRAMS = {"llama.cpp": ("llama-server", "llama-perplexity"), "ollama": ("ollama",)}
 

@@ -14,7 +14,7 @@ def store(lesson: Path, folder: Path) -> None:
     if result is None or result.error or not (folder / lesson.name).exists():
         raise ValueError("it has no passing run")
     stored = PRESETS[lessons.STORED_PRESET]
-    if result.model not in (*stored.chat, *stored.source):
+    if result.model not in (*stored["chat"], *stored["source"]):
         raise ValueError(f"it ran with {result.model}, not the {lessons.STORED_PRESET} preset")
     notebook, executed = lessons.read(lesson), lessons.read(folder / lesson.name)
     ran = [c for c in lessons.code_cells(executed) if "injected-parameters" not in lessons.tags(c)]

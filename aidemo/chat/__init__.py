@@ -4,25 +4,13 @@ This folder imports nothing else from aidemo. Copy it next to a script, under an
 and it works with only the engine's own library installed.
 """
 
-from .connection import connect
+from .engines.connection import connect
 from .errors import ContextOverflowError, NonFiniteLogitsError, SchemaError, TemplateError
 from .handlers import Handler, NotebookHandler, PlainHandler, handle_stream_output
 from .many import ask_many
 from .reply import Piece, Reply
 from .session import ChatSession
 
-__all__ = [
-    "ChatSession",
-    "ContextOverflowError",
-    "Handler",
-    "NonFiniteLogitsError",
-    "NotebookHandler",
-    "Piece",
-    "PlainHandler",
-    "Reply",
-    "SchemaError",
-    "TemplateError",
-    "ask_many",
-    "connect",
-    "handle_stream_output",
-]
+__all__ = ["ChatSession", "Piece", "Reply", "ask_many", "connect"]
+__all__ += ["Handler", "NotebookHandler", "PlainHandler", "handle_stream_output"]
+__all__ += ["ContextOverflowError", "NonFiniteLogitsError", "SchemaError", "TemplateError"]

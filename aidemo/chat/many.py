@@ -7,7 +7,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from .engine import engine_for
+from .engines import engine_for
 from .errors import SchemaError
 from .reply import Reply
 from .sampling import checked_sampling
@@ -41,23 +41,30 @@ def ask_many(
     head = [{"role": "system", "content": system}] if system else []
     chats = ([*head, {"role": "user", "content": prompt}] for prompt in prompts)
     turns = [Turn(messages, options, streamed=False) for messages in chats]
-    meter = _Meter(turns, progress)
+    started = shown = perf_counter() + 0.5  # work that takes under a second shows no progress
+
+    def say(message: str, end: str = "\n") -> None:
+        print(f"\r{message}" if shown > started else message, end=end, file=sys.stderr, flush=True)
+
+    def count() -> str:
+        return f"{sum(turn.finished for turn in turns)} of {len(turns)} prompts"
+
     try:
         with closing(engine.run_many(turns)) as steps:
             for _ in steps:
-                meter.update()
+                if progress and perf_counter() >= shown + 0.5:
+                    shown = perf_counter()
+                    say(f"{count()} answered", end="")
     except BaseException as error:
         error.replies = _replies(turns)  # type: ignore[attr-defined]
-        meter.say(
-            f"Stopped after {meter.done()} of {len(turns)} prompts. The replies are in the "
-            "exception's .replies (in a notebook: sys.last_value.replies)."
-        )
+        where = "the exception's .replies (in a notebook: sys.last_value.replies)"
+        say(f"Stopped after {count()}. The replies are in {where}.")
         raise
     replies = _replies(turns)
     if failed := [index for index, reply in enumerate(replies) if reply.error]:
-        meter.say(f"{len(failed)} failed. replies[{failed[0]}].error: {replies[failed[0]].error}")
-    elif meter.shown:
-        meter.say(f"{len(turns)} of {len(turns)} prompts answered")
+        say(f"{len(failed)} failed. replies[{failed[0]}].error: {replies[failed[0]].error}")
+    elif shown > started:
+        say(f"{count()} answered")
     return replies
 
 
@@ -69,24 +76,3 @@ def _replies(turns: list[Turn]) -> list[Reply]:
             except SchemaError as error:
                 turn.reply.error = str(error)
     return [turn.result() for turn in turns]
-
-
-class _Meter:
-    """One line of progress on standard error, for work that takes over a second."""
-
-    def __init__(self, turns: list[Turn], visible: bool) -> None:
-        self._turns, self._visible = turns, visible
-        self._next = perf_counter() + 1
-        self.shown = False
-
-    def done(self) -> int:
-        return sum(turn.finished for turn in self._turns)
-
-    def update(self) -> None:
-        if self._visible and perf_counter() >= self._next:
-            self._next, self.shown = perf_counter() + 0.5, True
-            line = f"\r{self.done()} of {len(self._turns)} prompts answered"
-            print(line, end="", file=sys.stderr, flush=True)
-
-    def say(self, message: str) -> None:
-        print("\r" * self.shown + message, file=sys.stderr)

@@ -94,16 +94,13 @@ def write_chat(path: Path, chat: SavedChat, known: SavedChat | None = None) -> P
         except ValueError as error:
             raise ValueError(f"{error} It was not overwritten: save under another name.") from None
         seen = known and (old.messages, old.other_keys) == (known.messages, known.other_keys)
-        if old.foreign or not (seen or _continues(chat, old)):
+        continued = chat.messages[: len(old.messages)] == old.messages
+        continued &= old.other_keys.items() <= chat.other_keys.items()
+        if old.foreign or not (seen or continued):
             kept = unused_path(path)
             write_atomically(kept, "", path.read_bytes())
         write_atomically(path, text + "\n")
     return kept
-
-
-def _continues(new: SavedChat, old: SavedChat) -> bool:
-    same_start = new.messages[: len(old.messages)] == old.messages
-    return same_start and old.other_keys.items() <= new.other_keys.items()
 
 
 def read_chat(path: Path) -> SavedChat:
@@ -119,9 +116,8 @@ def read_chat(path: Path) -> SavedChat:
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         broken = isinstance(error, json.JSONDecodeError)
         what = "is damaged or is not a saved chat" if broken else "cannot be opened as a chat"
-        raise ValueError(
-            f"{path} {what}: {str(error).rstrip('.')}. Mend it in an editor, or use another file."
-        ) from None
+        fix = "Mend it in an editor, or use another file."
+        raise ValueError(f"{path} {what}: {str(error).rstrip('.')}. {fix}") from None
 
 
 def _json_values(text: str) -> Iterator[Any]:
@@ -151,10 +147,8 @@ def _from_json(document: Any) -> SavedChat:
     document = _one_chat(document)
     ours = document.get("format") == "aidemo.chat"
     if ours and str(document.get("version")) != str(VERSION):
-        raise ValueError(
-            f"its format version is {document.get('version')!r} and this aidemo reads "
-            f"{VERSION}, so upgrade aidemo"
-        )
+        theirs = f"its format version is {document.get('version')!r}"
+        raise ValueError(f"{theirs} and this aidemo reads {VERSION}, so upgrade aidemo")
     for message in document["messages"] if isinstance(document["messages"], list) else ():
         if isinstance(message, dict) and "role" not in message and "value" in message:
             message.update(role=message.pop("from", None), content=message.pop("value"))

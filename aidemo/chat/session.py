@@ -13,7 +13,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from .engine import engine_for
+from .engines import engine_for
 from .forks import new_lock
 from .handlers import Handler, as_handler, shown_text
 from .reply import Piece, Reply

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from time import perf_counter
 
 from . import schema
+from .filters import LoopDetector, ReasoningSplitter, Until
 from .reply import FinishReason, Piece, PieceKind, Reply
 from .sampling import Sampling
-from .text import LoopDetector, ReasoningSplitter, Until
 from .window import Message, Window, plain_messages
 
 ENDING_NOTICES = {
@@ -105,6 +105,7 @@ class Turn:
 
     def _emit(self, kind: PieceKind, text: str) -> None:
         written = getattr(self.reply, kind)
-        if text := text if written else text.lstrip():
+        text = text if written else text.lstrip()
+        if text:
             setattr(self.reply, kind, written + text)
             self._pieces.append(Piece(kind, text))

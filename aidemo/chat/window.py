@@ -28,10 +28,8 @@ def plain_messages(messages: Any) -> list[Message]:
         role = str(message.get("role")).strip().lower()
         role = _OTHER_NAMES.get(role, role)
         if role not in ROLES:
-            raise ValueError(
-                f"messages[{index}] has the role {message.get('role')!r}. "
-                f"Use one of {', '.join(ROLES)}."
-            )
+            fix = f"Use one of {', '.join(ROLES)}."
+            raise ValueError(f"messages[{index}] has the role {message.get('role')!r}. {fix}")
         plain.append({**message, "role": role, "content": content})
     return plain
 

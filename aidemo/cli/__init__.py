@@ -7,6 +7,7 @@ import sys
 import typer
 
 from aidemo.cli import chat, compare, doctor, inspect, machine, quantize
+from aidemo.wording import printable
 
 app = typer.Typer(
     help="Run quantized language models yourself.",
@@ -39,6 +40,4 @@ def main() -> None:
     except (OSError, ValueError, ImportError, MemoryError, RuntimeError) as error:
         if os.environ.get("AIDEMO_DEBUG"):
             raise
-        from aidemo.chat.handlers import printable  # a message may quote a model's file
-
-        sys.exit(f"Error: {printable(str(error))}")
+        sys.exit(f"Error: {printable(str(error))}")  # it may quote a model's file

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -10,18 +11,19 @@ from urllib.parse import urlsplit
 import typer
 from typer import Option
 
+import aidemo
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 HUBS = re.compile(r"(www\.)?(huggingface\.co|hf\.co|hf-mirror\.com|modelscope\.(cn|ai))")
 
 
 def chat(
+    context: typer.Context,
     model: Annotated[
         str, typer.Argument(help="A file, a folder, owner/repo[:QUANT], or a server's URL.")
     ] = DEFAULT_MODEL,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
-    history: Annotated[
-        Path | None, Option(help="Resume from this file, and save to it after every turn.")
-    ] = None,
+    history: Annotated[Path | None, Option(help="Resume from here, and save each turn.")] = None,
     max_tokens: Annotated[int | None, Option(help="The longest reply, in tokens.")] = None,
     temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None,
     top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
@@ -33,36 +35,21 @@ def chat(
     thinking: Annotated[bool | None, Option(help="Switch a thinking model's reasoning.")] = None,
     n_ctx: Annotated[int | None, Option(help="Context size, for a GGUF model.")] = None,
     served_model: Annotated[str | None, Option(help="Which of a server's models to use.")] = None,
-    api_key_env: Annotated[
-        str | None, Option(help="The name of the environment variable with this server's key.")
-    ] = None,
+    api_key_env: Annotated[str | None, Option(help="The variable with the server's key.")] = None,
 ) -> None:
     """Chat with a model or an OpenAI-compatible server.
 
     Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands. Piped input is one
     message, and only the reply goes to standard output.
     """
-    from contextlib import redirect_stdout
-
     from aidemo.cli import terminal
 
     piped = None if sys.stdin.isatty() else terminal.read_pipe()
     with redirect_stdout(sys.stderr):  # Libraries print while they load; that is not the reply.
         llm = open_model(model, n_ctx, served_model, api_key_env)
-
-    given = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "min_p": min_p,
-        "repeat_penalty": repeat_penalty,
-        "seed": seed,
-        "stop": stop,
-        "thinking": thinking,
-    }
-    options = {name: value for name, value in given.items() if value is not None}
-    conversation = terminal.Terminal(llm, history, system=system, **options)
+    ours = ("model", "history", "n_ctx", "served_model", "api_key_env")  # the rest are the chat's
+    options = {k: v for k, v in context.params.items() if k not in ours and v not in (None, (), [])}
+    conversation = terminal.Terminal(llm, history, **options)
     if piped is None:
         conversation.run()
     else:
@@ -70,19 +57,13 @@ def chat(
 
 
 def open_model(model: str, n_ctx: int | None, served: str | None, key_name: str | None) -> Any:
-    import aidemo
-
     if not is_server(model):
         if served or key_name:
-            raise ValueError(
-                "--served-model and --api-key-env need a server's URL, "
-                "such as http://127.0.0.1:8000/v1"
-            )
+            options, example = "--served-model and --api-key-env", "http://127.0.0.1:8000/v1"
+            raise ValueError(f"{options} need a server's URL, such as {example}")
         return aidemo.load(model, **({} if n_ctx is None else {"n_ctx": n_ctx}))
     if n_ctx is not None:
-        raise ValueError(
-            "--n-ctx cannot change a server's context. Set it where the server starts."
-        )
+        raise ValueError("--n-ctx cannot change a server's context. Set it where that starts.")
     if key_name and not os.environ.get(key_name):
         # The name is not repeated here, because it may be the key itself, given by mistake.
         raise ValueError("--api-key-env takes the name of a variable that is set, with no $.")

@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
+
+from aidemo.files.atomic import building, refuse_to_replace
+from aidemo.machine.extras import require
 
 
 def compare(
+    context: Context,
     reference: Annotated[str, Argument(help="The model that the others are scored against.")],
     models: Annotated[list[str], Argument(help="Models with the same vocabulary.")],
     text: Annotated[Path | None, Option(help="A UTF-8 file to score on instead of ours.")] = None,
@@ -24,24 +28,16 @@ def compare(
     from rich.console import Console
 
     import aidemo.compare
-    from aidemo.files.atomic import building
-    from aidemo.machine.extras import require
 
     if plot:  # Found out now, not after minutes of measuring.
         plot = plot.expanduser()
         if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.is_dir():
             raise BadParameter("give a file that ends in .png, .svg or .pdf", param_hint="--plot")
-        _refuse_to_replace(plot, overwrite)
+        refuse_to_replace(plot, overwrite)
         require("notebook")
-    comparison = aidemo.compare.compare(
-        reference,
-        *models,
-        text=text,
-        window=window,
-        max_tokens=max_tokens,
-        repeats=repeats,
-        trust_remote_code=trust_remote_code,
-    )
+    passed_on = ("text", "window", "max_tokens", "repeats", "trust_remote_code")
+    options = {name: context.params[name] for name in passed_on}
+    comparison = aidemo.compare.compare(reference, *models, **options)
     if as_json:
         print(comparison.to_json())
     elif (console := Console()).is_terminal:
@@ -51,9 +47,4 @@ def compare(
     if plot:
         with building(plot) as unfinished:
             comparison.plot().savefig(unfinished, dpi=150)
-            _refuse_to_replace(plot, overwrite)  # It may have appeared during the work.
-
-
-def _refuse_to_replace(plot: Path, overwrite: bool) -> None:
-    if plot.exists() and not overwrite:
-        raise FileExistsError(f"{plot} exists. Choose a new name, or pass --overwrite.")
+            refuse_to_replace(plot, overwrite)  # It may have appeared during the work.

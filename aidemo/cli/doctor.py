@@ -3,32 +3,27 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 
 
 def doctor(
-    model: Annotated[
-        str | None, Argument(help="A file, folder or hub name. Without one: the environment.")
-    ] = None,
+    context: Context,
+    model: Annotated[str | None, Argument(help="Without a model: the environment.")] = None,
     run: Annotated[bool, Option("--run", help="Also load the model and try it.")] = False,
     base: Annotated[str | None, Option(help="The model that it was made from.")] = None,
     dtype: Annotated[str | None, Option(help="Run it in float16, bfloat16 or float32.")] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Let --run execute the model's Python code.")
     ] = False,
-    update: Annotated[
-        bool, Option("--update", help="First get the publisher's latest files.")
-    ] = False,
+    update: Annotated[bool, Option("--update", help="First get its latest files.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Say why a model will not load or talks nonsense."""
     from aidemo.doctor import diagnose
 
-    report = diagnose(
-        model, run=run, base=base, dtype=dtype, trust_remote_code=trust_remote_code, update=update
-    )
+    report = diagnose(**{key: value for key, value in context.params.items() if key != "as_json"})
     print(report.to_json() if as_json else report)
     raise Exit(0 if report.ok else 1)
 

@@ -11,7 +11,7 @@ from typer import Option
 def env(json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
     """Show this machine, and whether llama.cpp can really offload to a GPU."""
     from aidemo.machine.facts import describe
-    from aidemo.machine.plan import fits, slow_start
+    from aidemo.machine.install.plan import fits, slow_start
 
     machine = describe()
     print(machine.to_json() if json else machine)
@@ -25,20 +25,14 @@ def install(
     dry_run: Annotated[bool, Option("--dry-run", help="Only print the commands.")] = False,
     build: Annotated[bool, Option("--build", help="Compile, whatever is installed.")] = False,
     wheel: Annotated[Path | None, Option(help="Install this wheel.")] = None,
-    arch: Annotated[
-        str, Option(help="GPU architectures to compile for, such as 75 (T4) or 75,89.")
-    ] = "",
-    quick: Annotated[
-        bool, Option("--quick", help="Compile sooner, without flash attention.")
-    ] = False,
-    jobs: Annotated[
-        int | None, Option(min=1, help="Compilers at once. By default, as memory allows.")
-    ] = None,
+    arch: Annotated[str, Option(help="GPUs to compile for, such as 75 (a T4) or 75,89.")] = "",
+    quick: Annotated[bool, Option("--quick", help="Compile sooner: no flash attention.")] = False,
+    jobs: Annotated[int | None, Option(min=1, help="Compilers at once; default: by RAM.")] = None,
 ) -> None:
     """Install the right llama-cpp-python for this machine, and verify it."""
     from aidemo.machine.facts import describe
     from aidemo.machine.install import carry_out, plan_here
-    from aidemo.machine.plan import Options, slow_start
+    from aidemo.machine.install.plan import Options, slow_start
     from aidemo.machine.probe import probe
 
     if wheel and (build or arch or quick or jobs):

@@ -1,6 +1,5 @@
 """A conversation in a terminal: read a line, answer it or obey it, and save."""
 
-import io
 import sys
 import tempfile
 from contextlib import suppress
@@ -11,6 +10,7 @@ from aidemo.chat import ChatSession, Reply
 from aidemo.chat.handlers import printable
 from aidemo.chat.saved import read_chat, unused_path, user_path
 from aidemo.chat.window import Message, plain_messages
+from aidemo.files.corpus import decode
 
 MOST_PIPED_BYTES = 16 * 1024**2
 LEAVE = ("exit", "quit", "bye", "/exit", "/quit", "/bye")
@@ -28,15 +28,7 @@ def read_pipe() -> str:
     data = sys.stdin.buffer.read(MOST_PIPED_BYTES + 1)
     if len(data) > MOST_PIPED_BYTES:
         raise ValueError(f"The piped input is over {MOST_PIPED_BYTES >> 20} MiB. Send less.")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read().strip()
-    except UnicodeDecodeError:
-        raise ValueError("The piped input is not UTF-8 text. Save it again as UTF-8.") from None
-    if "\0" in text:
-        raise ValueError("The piped input is UTF-16, or not text. Save it again as UTF-8.")
-    if not text:
-        raise ValueError("The piped input is empty. Pipe in a message, or run this in a terminal.")
-    return text
+    return decode(data, "The piped input")
 
 
 class Terminal:
@@ -55,7 +47,10 @@ class Terminal:
 
     def run(self) -> None:
         """Talk until the user leaves. Neither Ctrl-C nor a failed turn ends the program."""
-        enable_line_editing()
+        with suppress(ImportError):  # Windows has no readline, but its console edits lines itself
+            import readline
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
         resumed = f"Resumed after {count} exchanges. " if (count := self._exchanges()) else ""
         say(f"{resumed}Type a message. /help lists the commands, and Ctrl-D leaves.")
         while True:
@@ -160,14 +155,6 @@ def statistics(reply: Reply | None, context_size: int | None) -> str:
         "tokens/s": reply.tokens_per_s and round(reply.tokens_per_s, 1),
     }
     return "\n".join(f"{name:20}{'unknown' if n is None else n}" for name, n in rows.items())
-
-
-def enable_line_editing() -> None:
-    with suppress(ImportError):  # Windows has no readline, but its console edits lines itself
-        import readline
-
-        # Several lines that are pasted together become one message.
-        readline.parse_and_bind("set enable-bracketed-paste on")
 
 
 def say(message: str) -> None:

@@ -4,35 +4,24 @@ import pickle
 import re
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 
-from aidemo.compare.engines import Engine, open_engine
 from aidemo.compare.quality import Quality
 from aidemo.compare.tokens import scored_per_window
+from aidemo.loading import load
 from aidemo.machine.resources import gpus
+from aidemo.runtime.logits import LlamaLogits, Logits, TransformersLogits
 
 PREFILL_TOKENS, DECODE_TOKENS = 128, 16
 
 
 @dataclass
-class Cost:
-    """What it takes to run a model."""
-
-    engine: str
-    device: str
-    load_s: float
-    peak_memory: int | None = None
-    gpu_memory: int | None = None
-    prefill: list[float] = field(default_factory=list)  # tokens/s in each repeat
-    decode: list[float] = field(default_factory=list)
-
-
-@dataclass
-class Job:
+class Trial:
     """One model's work. The child process reads it from a file and writes it back filled in."""
 
     path: Path
@@ -42,31 +31,41 @@ class Job:
     repeats: int
     trust_remote_code: bool
     quality: Quality = field(default_factory=Quality)
-    cost: Cost | None = None
+    cost: dict[str, Any] = field(default_factory=dict)  # a Result's speed and memory
 
 
-def measure(job_file: str) -> None:
-    job, windows = pickle.loads(Path(job_file).read_bytes())
-    free_before, start = _free_gpu_memory(), time.perf_counter()
-    engine = open_engine(job.path, windows.shape[1], job.trust_remote_code)
-    if job.cost is None:
-        job.cost = Cost(engine.name, engine.device, time.perf_counter() - start)
-        _time_engine(engine, windows[0].tolist(), job.repeats, job.cost)
+def measure(file: str) -> None:
+    trial, windows = pickle.loads(Path(file).read_bytes())
+    free_before, start = sum(gpu.free_bytes for gpu in gpus()), time.perf_counter()
+    engine: Logits  # loaded by `load`, so that its speed is the one that a user would get
+    if trial.path.is_dir():
+        pipeline = load(trial.path, trust_remote_code=trial.trust_remote_code)
+        engine = TransformersLogits(pipeline.model)
+    else:
+        engine = LlamaLogits(load(trial.path, n_ctx=windows.shape[1], n_batch=windows.shape[1]))
+    if not trial.cost:
+        trial.cost = {"load_s": time.perf_counter() - start}
+        trial.cost |= {"engine": engine.name, "device": engine.device}
+        trial.cost |= _speeds(engine, windows[0].tolist(), trial.repeats)
         # Before scoring, whose logits for hundreds of tokens at once no chat would need.
-        job.cost.peak_memory = peak_memory()
+        trial.cost["peak_memory_bytes"] = peak_memory()
         if engine.on_gpu and free_before:
-            job.cost.gpu_memory = max(free_before - _free_gpu_memory(), 0)
-    _score(engine, windows, job)
-    Path(job_file).write_bytes(pickle.dumps(job))
+            free_now = sum(gpu.free_bytes for gpu in gpus())
+            trial.cost["gpu_memory_bytes"] = max(free_before - free_now, 0)
+    _score(engine, windows, trial)
+    Path(file).write_bytes(pickle.dumps(trial))
 
 
-def _time_engine(engine: Engine, ids: list[int], repeats: int, cost: Cost) -> None:
+def _speeds(engine: Logits, ids: list[int], repeats: int) -> dict[str, float]:
     """Every model is fed the same ids, so neither sampling nor an early stop affects its speed."""
     ids = ids[: PREFILL_TOKENS + DECODE_TOKENS]
     prompt, reply = ids[:-DECODE_TOKENS], ids[-DECODE_TOKENS:]
     # Untimed: the first calls read weights from the disk, allocate buffers and compile kernels.
     engine.read(prompt)
     engine.read(reply[:1])
+    if not repeats:
+        return {}
+    prefill, decode = [], []
     for _ in range(repeats):
         engine.reset()
         start = time.perf_counter()
@@ -74,32 +73,30 @@ def _time_engine(engine: Engine, ids: list[int], repeats: int, cost: Cost) -> No
         middle = time.perf_counter()
         for token in reply:
             engine.read([token])
-        cost.decode.append(len(reply) / (time.perf_counter() - middle))
-        cost.prefill.append(len(prompt) / (middle - start))
+        decode.append(len(reply) / (time.perf_counter() - middle))
+        prefill.append(len(prompt) / (middle - start))
+    speeds = {"prefill_tokens_per_s": fmean(prefill), "prefill_sd": stdev(prefill)}
+    return speeds | {"decode_tokens_per_s": fmean(decode), "decode_sd": stdev(decode)}
 
 
-def _score(engine: Engine, windows: np.ndarray, job: Job) -> None:
+def _score(engine: Logits, windows: np.ndarray, trial: Trial) -> None:
     """The reference writes its logits to a file; the others read them back a row at a time."""
-    with job.reference_logits.open("wb" if job.is_reference else "rb") as file:
-        for logits, next_token in _predictions(engine, windows):
-            logits = reference = logits[: job.vocabulary_size]
-            if not np.isfinite(logits).all():
-                raise ValueError("Its logits are not finite. `aidemo doctor --run` looks for why.")
-            if job.is_reference:
-                file.write(logits.tobytes())
-            else:
-                reference = np.frombuffer(file.read(logits.nbytes), dtype=np.float32)
-            job.quality.add(logits, reference, next_token)
-
-
-def _predictions(engine: Engine, windows: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
     scored = scored_per_window(windows.shape[1])
-    for number, window in enumerate(windows, 1):
-        engine.reset()
-        # The last row would predict a token outside the window.
-        logits = engine.read(window.tolist(), keep=scored + 1)[:-1]
-        yield from zip(logits, window[-scored:], strict=True)
-        print(f"\n[{number}/{len(windows)}]")
+    with trial.reference_logits.open("wb" if trial.is_reference else "rb") as file:
+        for number, window in enumerate(windows, 1):
+            engine.reset()
+            # The last row would predict a token outside the window.
+            rows = engine.read(window.tolist(), keep=scored + 1)[:-1, : trial.vocabulary_size]
+            if not np.isfinite(rows).all():
+                raise ValueError("Its logits are not finite. `aidemo doctor --run` looks for why.")
+            for logits, next_token in zip(rows, window[-scored:], strict=True):
+                reference = logits
+                if trial.is_reference:
+                    file.write(logits.tobytes())
+                else:
+                    reference = np.frombuffer(file.read(logits.nbytes), dtype=np.float32)
+                trial.quality.add(logits, reference, next_token)
+            print(f"\n[{number}/{len(windows)}]")
 
 
 def peak_memory() -> int | None:
@@ -112,7 +109,3 @@ def peak_memory() -> int | None:
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return None
-
-
-def _free_gpu_memory() -> int:
-    return sum(gpu.free_bytes for gpu in gpus())

@@ -1,14 +1,12 @@
 """Draw a comparison: what each model loses for its size, and how fast it runs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aidemo.compare.quality import Result
 from aidemo.machine.extras import require
 
-if TYPE_CHECKING:
-    from aidemo.compare.report import Result
 
-
-def plot(models: list["Result"]) -> Any:
+def plot(models: list[Result]) -> Any:
     require("notebook")
     import matplotlib.pyplot as plt
 
@@ -20,7 +18,6 @@ def plot(models: list["Result"]) -> Any:
     with plt.rc_context({"text.parse_math": False}):
         figure, axes = plt.subplot_mosaic(layout, figsize=size, dpi=80, layout="constrained")
         _draw_quality(axes["quality"], models, engines)
-        _label_points(axes["quality"], models)
         if timed:
             _draw_speeds(axes["prefill"], axes["decode"], models, engines)
     for ax in axes.values():
@@ -30,7 +27,7 @@ def plot(models: list["Result"]) -> Any:
     return figure
 
 
-def _draw_quality(ax: Any, models: list["Result"], engines: list[str]) -> None:
+def _draw_quality(ax: Any, models: list[Result], engines: list[str]) -> None:
     for number, engine in enumerate(engines):
         points = [(m.bytes / 1e6, m.kl, m.kl_se) for m in models if m.runs_on == engine]
         ax.errorbar(*zip(*points, strict=True), fmt="o", color=f"C{number}", label=engine)
@@ -38,10 +35,7 @@ def _draw_quality(ax: Any, models: list["Result"], engines: list[str]) -> None:
     ax.set_title("Lower and further left is better")
     ax.margins(x=0.15, y=0.1)
     ax.legend(fontsize="small")
-
-
-def _label_points(ax: Any, models: list["Result"]) -> None:
-    """GPTQ and AWQ often land on one spot, so a label moves up to clear its neighbours."""
+    # GPTQ and AWQ often land on one spot, so a label moves up to clear its neighbours.
     (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
     width, line = right - left, (top - bottom) / 20
     placed: list[tuple[float, float]] = []
@@ -52,7 +46,7 @@ def _label_points(ax: Any, models: list["Result"]) -> None:
         placed.append((x, y))
 
 
-def _draw_speeds(prefill: Any, decode: Any, models: list["Result"], engines: list[str]) -> None:
+def _draw_speeds(prefill: Any, decode: Any, models: list[Result], engines: list[str]) -> None:
     for y, model in enumerate(models):
         color = f"C{engines.index(model.runs_on)}"
         prefill.barh(y, model.prefill_tokens_per_s, xerr=model.prefill_sd, color=color)

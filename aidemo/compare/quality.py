@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -46,3 +47,60 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     # In float64, because the KL of a good model is a tiny difference between large sums.
     shifted = logits.astype(np.float64) - logits.max()
     return shifted - np.log(np.exp(shifted).sum())
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A `_se` is a standard error."""
+
+    perplexity: float
+    perplexity_se: float
+    kl: float  # in nats, from the reference to this model
+    kl_se: float
+    top1: float  # from 0 to 1
+    top1_se: float
+
+
+@dataclass(frozen=True)
+class Result(Scores):
+    """One model. A `_sd` is the deviation between timed repeats."""
+
+    name: str
+    label: str
+    bytes: int
+    bits_per_weight: float
+    engine: str
+    device: str
+    load_s: float
+    peak_memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    prefill_tokens_per_s: float | None = None
+    prefill_sd: float | None = None
+    decode_tokens_per_s: float | None = None
+    decode_sd: float | None = None
+
+    @property
+    def runs_on(self) -> str:
+        return f"{self.engine} on {self.device}"
+
+
+@dataclass(frozen=True)
+class Difference(Scores):
+    """The scores of `model` minus those of `other`, both named by their labels."""
+
+    model: str
+    other: str
+
+
+def scores(ours: Quality, windows: int, minus: Quality | None = None) -> dict[str, Any]:
+    """The fields of Scores. Subtracting token by token cancels the error that the text causes."""
+    # A change in the mean surprise changes a perplexity in proportion to its size.
+    perplexity, effects = ours.perplexity, ours.perplexity * np.array(ours.surprise)
+    kl, top1 = np.array(ours.kl), np.array(ours.top1)
+    if minus:
+        perplexity -= minus.perplexity
+        effects = effects - minus.perplexity * np.array(minus.surprise)
+        kl, top1 = kl - minus.kl, top1 - minus.top1
+    samples = {"perplexity": effects, "kl": kl, "top1": top1}
+    errors = {f"{name}_se": standard_error(each, windows) for name, each in samples.items()}
+    return {"perplexity": perplexity, "kl": fmean(kl), "top1": fmean(top1), **errors}

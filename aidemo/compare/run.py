@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from aidemo.compare import tokens
-from aidemo.compare.measure import DECODE_TOKENS, Job, measure
-from aidemo.compare.report import Comparison, Difference, Result, numbered, short_labels
+from aidemo.compare.comparison import Comparison, short_labels
+from aidemo.compare.measure import DECODE_TOKENS, Trial, measure
+from aidemo.compare.quality import Difference, Result, scores
 from aidemo.files.bits import read_contents
-from aidemo.files.texts import evaluation_text
+from aidemo.files.corpus import evaluation_text
 from aidemo.loading import fetch
-from aidemo.machine.paths import home
-from aidemo.quantize.child import progress_bar, run_step
+from aidemo.machine.platforms import home
+from aidemo.runtime.child import progress_bar, run_step
 
 MIN_WINDOW, MAX_WINDOW = 2 * DECODE_TOKENS, 4096
 # Exact KL needs all of the reference's logits, and they wait on disk while the other models run.
@@ -45,43 +46,55 @@ def compare(
     labels: what the table and the plots call each model, the reference first.
     """
     names = [str(model) for model in (reference, *models)]
-    labels = numbered(labels or short_labels(names))
+    given = labels or short_labels(names)
+    # Differences are found by label, so one that comes again gets its place in the list.
+    labels = [f"{each} ({n + 1})" if each in given[:n] else each for n, each in enumerate(given)]
     if len(labels) != len(names):
         raise ValueError(f"Give {len(names)} labels: the reference's, then one for each model.")
-    _check_options(window, max_tokens, repeats)
+    if not MIN_WINDOW <= window <= MAX_WINDOW:
+        raise ValueError(f"The window must be {MIN_WINDOW} to {MAX_WINDOW} tokens, not {window}.")
+    if max_tokens is not None and max_tokens < window:
+        raise ValueError(f"Read at least one window of {window} tokens, or use a smaller window.")
+    if repeats < 0 or repeats == 1:
+        raise ValueError("A speed's spread needs 2 or more repeats. Use 0 to leave speed out.")
     content = evaluation_text(text)
 
     options = {"trust_remote_code": trust_remote_code}
     paths = [fetch(model, **options).absolute() for model in (reference, *models)]
     sizes = [read_contents(path, original=paths[0]) for path in paths]
     if empty := [name for name, size in zip(names, sizes, strict=True) if not size.weights]:
-        raise FileNotFoundError(
-            f"{empty[0]} has no model.safetensors. Give a GGUF file or a save_pretrained() folder."
-        )
-    vocabulary_size = _shared_vocabulary_size(paths, names, trust_remote_code)
+        fix = "Give a GGUF file or a save_pretrained() folder."
+        raise FileNotFoundError(f"{empty[0]} has no model.safetensors. {fix}")
+    vocabulary_size = tokens.shared_vocabulary_size(paths, names, trust_remote_code)
     ids, first_token = tokens.tokenize(paths[0], content, trust_remote_code)
     windows = tokens.cut_windows(ids[:max_tokens], window, first_token)
 
     home().mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_scratch()
+    for file in home().glob(".comparing-*/job.pickle"):
+        with suppress(OSError):  # A killed run left these. A running one writes far more often.
+            if time.time() - file.stat().st_mtime > 24 * 3600:
+                shutil.rmtree(file.parent)
     # Not the system's temporary folder, which may be kept in memory or on a small disk.
     with tempfile.TemporaryDirectory(prefix=".comparing-", dir=home().absolute()) as scratch:
         logits = Path(scratch, "reference.logits")
-        jobs = [
-            Job(path, index == 0, logits, vocabulary_size, repeats, trust_remote_code)
+        trials = [
+            Trial(path, index == 0, logits, vocabulary_size, repeats, trust_remote_code)
             for index, path in enumerate(paths)
         ]
         rounds = plan_rounds(windows, vocabulary_size, MAX_SCRATCH_BYTES)
         for number, part in enumerate(rounds, 1):
             note = f" (round {number} of {len(rounds)})" if len(rounds) > 1 else ""
-            jobs = [_run(job, part, label + note) for job, label in zip(jobs, labels, strict=True)]
-    count = len(windows)
-    results = [Result.of(*each, count) for each in zip(names, labels, sizes, jobs, strict=True)]
+            trials = [_run(t, part, label + note) for t, label in zip(trials, labels, strict=True)]
+    count, results = len(windows), []
+    for name, label, size, trial in zip(names, labels, sizes, trials, strict=True):
+        facts = trial.cost | scores(trial.quality, count)
+        facts.update(bytes=size.bytes, bits_per_weight=size.bits_per_weight)
+        results.append(Result(name=name, label=label, **facts))
     differences = [
-        Difference.of(labels[a], labels[b], jobs[a].quality, jobs[b].quality, count)
-        for a, b in permutations(range(len(jobs)), 2)
+        Difference(model=a, other=b, **scores(ours.quality, count, minus=theirs.quality))
+        for (a, ours), (b, theirs) in permutations(zip(labels, trials, strict=True), 2)
     ]
-    return Comparison(results, window, count, len(jobs[0].quality.kl), differences)
+    return Comparison(results, window, count, len(trials[0].quality.kl), differences)
 
 
 def plan_rounds(windows: np.ndarray, vocabulary_size: int, max_bytes: int) -> list[np.ndarray]:
@@ -91,41 +104,13 @@ def plan_rounds(windows: np.ndarray, vocabulary_size: int, max_bytes: int) -> li
     return [windows[start : start + step] for start in range(0, len(windows), step)]
 
 
-def _remove_abandoned_scratch() -> None:
-    """A killed comparison leaves its logits behind. A running one writes far more often."""
-    for job in home().glob(".comparing-*/job.pickle"):
-        with suppress(OSError):  # another process may be removing it too
-            if time.time() - job.stat().st_mtime > 24 * 3600:
-                shutil.rmtree(job.parent)
-
-
-def _check_options(window: int, max_tokens: int | None, repeats: int) -> None:
-    if not MIN_WINDOW <= window <= MAX_WINDOW:
-        raise ValueError(f"The window must be {MIN_WINDOW} to {MAX_WINDOW} tokens, not {window}.")
-    if max_tokens is not None and max_tokens < window:
-        raise ValueError(f"Read at least one window of {window} tokens, or use a smaller window.")
-    if repeats < 0 or repeats == 1:
-        raise ValueError("A speed's spread needs 2 or more repeats. Use 0 to leave speed out.")
-
-
-def _shared_vocabulary_size(paths: list[Path], names: list[str], trust_remote_code: bool) -> int:
-    expected = tokens.read_vocabulary(paths[0], trust_remote_code)
-    for path, name in zip(paths[1:], names[1:], strict=True):
-        if how := tokens.difference(expected, tokens.read_vocabulary(path, trust_remote_code)):
-            raise ValueError(
-                f"{name} has a different vocabulary from {names[0]}: {how}. Scores per token "
-                "would mean nothing. Compare versions of one model, or models of one family."
-            )
-    return len(expected)
-
-
-def _run(job: Job, windows: np.ndarray, label: str) -> Job:
+def _run(trial: Trial, windows: np.ndarray, label: str) -> Trial:
     # Pickle is safe here: the file is our own, in a folder that only this user can open.
-    file = job.reference_logits.with_name("job.pickle")
-    file.write_bytes(pickle.dumps((job, windows)))
+    file = trial.reference_logits.with_name("job.pickle")
+    file.write_bytes(pickle.dumps((trial, windows)))
     with progress_bar(f"Measuring {label}") as show:
         try:
-            run_step(measure, show, job_file=file)
+            run_step(measure, show, file=file)
         except RuntimeError as error:
             raise RuntimeError(f"{label} could not be measured. {error}") from None
     return pickle.loads(file.read_bytes())

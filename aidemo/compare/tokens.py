@@ -1,6 +1,5 @@
 """What every model reads: the same token ids in the same windows, cut as llama-perplexity does."""
 
-import json
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aidemo.files.folder import read_folder
 from aidemo.files.gguf import read_model
 from aidemo.loading import explained, load
 from aidemo.machine.extras import require
@@ -21,7 +21,7 @@ def read_vocabulary(path: Path, trust_remote_code: bool = False) -> Vocabulary:
         ids = _folder_tokenizer(path, trust_remote_code).get_vocab()
         by_id = {index: token for token, index in ids.items()}
         # A tokenizer may know tokens that the model has no row for, such as an image marker.
-        config = json.loads((path / "config.json").read_text(encoding="utf-8-sig"))
+        config = read_folder(path).config
         size = min(max(by_id) + 1, config.get("vocab_size") or len(by_id))
         return without_padding([by_id.get(index) for index in range(size)])
     if not (tokens := read_model(path).metadata.get("tokenizer.ggml.tokens")):
@@ -54,15 +54,24 @@ def difference(reference: Vocabulary, other: Vocabulary) -> str | None:
     return None
 
 
-def tokenize(
-    path: Path, text: str, trust_remote_code: bool = False
-) -> tuple[list[int], int | None]:
+def shared_vocabulary_size(paths: list[Path], names: list[str], trust_remote_code: bool) -> int:
+    expected = read_vocabulary(paths[0], trust_remote_code)
+    for path, name in zip(paths[1:], names[1:], strict=True):
+        if how := difference(expected, read_vocabulary(path, trust_remote_code)):
+            raise ValueError(
+                f"{name} has a different vocabulary from {names[0]}: {how}. Scores per token "
+                "would mean nothing. Compare versions of one model, or models of one family."
+            )
+    return len(expected)
+
+
+def tokenize(path: Path, text: str, trust: bool = False) -> tuple[list[int], int | None]:
     """The ids of `text`, and the id that this model puts first in every input, if it has one.
 
     Anything in the text that looks like a control token is read as plain text.
     """
     if path.is_dir():
-        tokenizer = _folder_tokenizer(path, trust_remote_code)
+        tokenizer = _folder_tokenizer(path, trust)
         ids = tokenizer.encode(text, split_special_tokens=True, verbose=False)
         bos = tokenizer.bos_token_id
         return ids, bos if bos in tokenizer.encode("") else None
@@ -74,10 +83,8 @@ def tokenize(
 def cut_windows(ids: Sequence[int], size: int, first_token: int | None) -> np.ndarray:
     """One row for each whole window. What is left over at the end is not used."""
     if len(ids) < size:
-        raise ValueError(
-            f"There are {len(ids):,} tokens of text, and one window takes {size:,}. "
-            "Use more text or a smaller window."
-        )
+        cause = f"There are {len(ids):,} tokens of text, and one window takes {size:,}."
+        raise ValueError(f"{cause} Use more text or a smaller window.")
     windows = np.array(ids[: len(ids) // size * size], dtype=np.int32).reshape(-1, size)
     if first_token is not None:
         windows[:, 0] = first_token

@@ -15,19 +15,6 @@ Verdict = Literal["passed", "not yet", "unanswered"]
 Check = Callable[[], object]
 
 
-def judge(check: Check) -> tuple[Verdict, str]:
-    """Run a check, and return its verdict with a line for the learner."""
-    try:
-        check()
-    except NotImplementedError:
-        return "unanswered", "Unanswered (未作答): write your answer above, then run both cells."
-    except AssertionError as error:
-        return "not yet", f"Not yet (还不对): {str(error) or 'the result is not the expected one'}"
-    except Exception as error:
-        return "not yet", f"Not yet (还不对): {type(error).__name__}: {error}"
-    return "passed", "Passed (通过)."
-
-
 def exercise(*, hint: str, hint_zh: str) -> Callable[[Check], Verdict]:
     """Run the decorated check now and print how it went. Its name then holds the verdict.
 
@@ -35,8 +22,18 @@ def exercise(*, hint: str, hint_zh: str) -> Callable[[Check], Verdict]:
     """
 
     def run(check: Check) -> Verdict:
-        verdict, line = judge(check)
-        print(line if verdict == "passed" else f"{line}\nHint: {hint}\n提示：{hint_zh}")
-        return verdict
+        hints = f"Hint: {hint}\n提示：{hint_zh}"
+        try:
+            check()
+        except NotImplementedError:
+            print(f"Unanswered (未作答): write your answer above, then run both cells.\n{hints}")
+            return "unanswered"
+        except Exception as error:
+            kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+            reason = f"{kind}{error}" or "the result is not the expected one"
+            print(f"Not yet (还不对): {reason}\n{hints}")
+            return "not yet"
+        print("Passed (通过).")
+        return "passed"
 
     return run

@@ -31,12 +31,14 @@ class Exchange:
 
     def html(self, streaming: bool = False) -> str:
         answer, reasoning = "".join(self._of("text")), "".join(self._of("reasoning"))
-        page = f'<div class="aidemo-question">{escape(self.question)}</div>' * bool(self.question)
+        question = escape(self.question)
+        page = f'<div class="aidemo-question">{question}</div>' if question else ""
         if reasoning:
             # Each repaint would shut a fold that the reader opened, so it is held open meanwhile.
             fold = "details open" if streaming and not answer else "details"
             page += f"<{fold}><summary>Reasoning</summary>{safe_html(reasoning)}</details>"
-        page += f'<div class="aidemo-answer">{safe_html(answer + " ▌" * streaming)}</div>'
+        answer += " ▌" if streaming else ""
+        page += f'<div class="aidemo-answer">{safe_html(answer)}</div>'
         return page + "".join(map(note, self._of("notice")))
 
     def _of(self, kind: str) -> list[str]:

@@ -15,9 +15,8 @@ class Settings:
         look = {"style": {"description_width": "12em"}, "layout": {"width": "95%"}}
         self.controls = {"system": widgets.Textarea(description="System prompt", rows=2, **look)}
         for name, (low, high) in SLIDERS.items():
-            self.controls[name] = widgets.FloatSlider(
-                min=low, max=high, step=0.01, description=name, **look
-            )
+            span = {"min": low, "max": high, "step": 0.01}
+            self.controls[name] = widgets.FloatSlider(description=name, **span, **look)
         for name, label in NUMBERS.items():
             self.controls[name] = widgets.BoundedIntText(max=10**6, description=label, **look)
         self.refresh()

@@ -5,14 +5,8 @@ Write labels in English in both editions: Colab and AutoDL have no Chinese font 
 
 from typing import Any
 
-BLUE, ORANGE, GREEN, RED, PURPLE, GREY = COLORS = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#d55e00",
-    "#cc79a7",
-    "#777777",
-)
+COLORS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#777777")
+BLUE, ORANGE, GREEN, RED, PURPLE, GREY = COLORS
 
 
 def figure(

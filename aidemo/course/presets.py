@@ -3,27 +3,20 @@
 A publisher's ready GGUF comes before a conversion, because it needs no PyTorch.
 """
 
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Preset:
-    chat: tuple[str, ...]
-    source: tuple[str, ...]  # safetensors models, which the quantization lessons start from
-
-
 _SMOL, _GRANITE = "HuggingFaceTB/SmolLM2", "ibm-granite/granite-4.0-350m"
 _QWEN, _SMALL_QWEN = "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"
+# For each role, the models. "source" is the safetensors model that quantizing starts from.
 PRESETS = {
-    "smol": Preset(
-        chat=(f"{_SMOL}-360M-Instruct-GGUF:Q8_0", f"{_SMOL}-360M-Instruct:Q8_0"),
-        source=(f"{_SMOL}-135M-Instruct",),
-    ),
-    "chinese": Preset(
-        chat=(f"{_SMALL_QWEN}-GGUF:Q8_0", f"{_GRANITE}:Q8_0"), source=(_SMALL_QWEN, _GRANITE)
-    ),
-    "qwen": Preset(chat=(f"{_QWEN}-GGUF:Q4_K_M",), source=(_QWEN,)),
-    "mistral": Preset(chat=("bartowski/Mistral-7B-Instruct-v0.3-GGUF:Q4_K_M",), source=(_QWEN,)),
+    "smol": {
+        "chat": [f"{_SMOL}-360M-Instruct-GGUF:Q8_0", f"{_SMOL}-360M-Instruct:Q8_0"],
+        "source": [f"{_SMOL}-135M-Instruct"],
+    },
+    "chinese": {
+        "chat": [f"{_SMALL_QWEN}-GGUF:Q8_0", f"{_GRANITE}:Q8_0"],
+        "source": [_SMALL_QWEN, _GRANITE],
+    },
+    "qwen": {"chat": [f"{_QWEN}-GGUF:Q4_K_M"], "source": [_QWEN]},
+    "mistral": {"chat": ["bartowski/Mistral-7B-Instruct-v0.3-GGUF:Q4_K_M"], "source": [_QWEN]},
 }
 FOR_A_CPU = {"en": "smol", "zh": "chinese"}
 # Checkpoints from the source's own publisher. Those of other models are made on the spot.
@@ -44,8 +37,5 @@ def candidates(preset: str, role: str, lang: str, offloads: bool) -> dict[str, s
         names = ["qwen", FOR_A_CPU[lang]] if offloads else [FOR_A_CPU[lang]]
     if role == "patient" and preset not in FOR_A_CPU.values():
         names = [FOR_A_CPU[lang]]
-    return {
-        model: name
-        for name in names
-        for model in (PRESETS[name].chat if role == "chat" else PRESETS[name].source)
-    }
+    kind = "chat" if role == "chat" else "source"
+    return {model: name for name in names for model in PRESETS[name][kind]}

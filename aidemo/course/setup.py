@@ -12,14 +12,17 @@ from typing import Any
 
 from aidemo.course import choosing
 from aidemo.course.presets import PRESETS, PUBLISHED, candidates
-from aidemo.machine import extras, packages
+from aidemo.files.folder import read_folder
+from aidemo.hub.download import locate
+from aidemo.hub.names import parse
+from aidemo.loading import fetch
+from aidemo.machine import extras
 from aidemo.machine.engine import import_llama_cpp
 from aidemo.machine.facts import Machine, describe
-from aidemo.machine.install import carry_out, plan_here
-from aidemo.machine.paths import DATA, home
-from aidemo.machine.plan import Options, fits, slow_start
-from aidemo.machine.platforms import platform_name
-from aidemo.machine.probe import Engine, probe
+from aidemo.machine.install import carry_out, packages, plan_here
+from aidemo.machine.install.plan import Options, fits, slow_start
+from aidemo.machine.platforms import DATA, home, platform_name
+from aidemo.machine.probe import EngineState, probe
 
 LANGUAGES = ("en", "zh")
 ROLES = ("chat", "source", "patient")
@@ -38,7 +41,13 @@ class Lesson:
 
     def require_weights(self, *endings: str) -> None:
         """Refuse a source model in which no tensor's name has one of these endings."""
-        choosing.check_weights(self.source_model, endings)
+        folder = read_folder(locate(parse(self.source_model)))
+        if not any(name.endswith(endings) for name in folder.tensors):
+            raise ValueError(
+                f"This lesson looks inside the model, and {self.source_model} has no {endings[0]} "
+                "in a safetensors file. Leave MODEL empty, or choose a model whose layers are "
+                "named as in Llama, Mistral, Qwen or Granite."
+            )
 
 
 def setup(
@@ -114,8 +123,6 @@ def _settle(role: str, own: str, offered: list[str], machine: Machine, can_conve
         packages.install(extras.requirements("transformers"), machine)
         packages.check_restart(before)
     if own and can_convert:
-        from aidemo.loading import fetch
-
         fetch(choice.model)  # the converter has its own reasons to refuse
     return choice.model
 
@@ -126,7 +133,7 @@ def _one_of(setting: str, value: str, choices: tuple[str, ...]) -> str:
     return value.strip().lower()
 
 
-def _install_engine(machine: Machine) -> Engine:
+def _install_engine(machine: Machine) -> EngineState:
     if fits(machine):
         return machine.engine
     plan = plan_here(machine, Options(compile_cuda=False))

@@ -131,10 +131,9 @@ class ChatPanel:
         )
         self.box.on_msg(lambda _box, message, _buffers: self._soon(self._on_box_message, message))
         self.box.observe(lambda _change: self._soon(self._send_if_entered), "value")
-        actions = {"Send": self._send_typed, "Stop": self.stop}
-        actions |= {"Retry": self.retry, "Clear": self.clear}
+        actions: dict[str, Any] = {"Send": self._send_typed, "Stop": self.stop}
+        actions |= {"Retry": self.retry, "Clear": self.clear, "Save": self.save}
         self.buttons = {name: self._button(name, action) for name, action in actions.items()}
-        self.buttons["Save"] = self._button("Save", self.save)
         self.buttons["Send"].button_style = "primary"
         self.log = widgets.VBox(layout={"flex": "none"}).add_class("aidemo-log")
         self.status, self.meter = widgets.HTML(), widgets.HTML()
@@ -165,7 +164,10 @@ class ChatPanel:
             except Exception as error:  # raised in a callback, it would reach no cell
                 self.status.value = panel_html.problem(error)
 
-        self._loop.call_soon_threadsafe(guarded) if self._loop else guarded()
+        if self._loop:
+            self._loop.call_soon_threadsafe(guarded)
+        else:
+            guarded()
 
     def _on_box_message(self, message: dict[str, str]) -> None:
         # The browser sends "submit" on a keypress of Enter, and an input method that is
@@ -280,7 +282,8 @@ def _events(chat: ChatSession, text: str) -> Generator[Piece, None, None]:
 
 
 def _close(widget: Any) -> None:
-    parts = (*getattr(widget, "children", ()), widget.layout, getattr(widget, "style", None))
+    parts = [getattr(widget, name, None) for name in ("layout", "style")]
+    parts += getattr(widget, "children", ())
     widget.close()
     for part in filter(None, parts):
-        _close(part) if isinstance(part, widgets.DOMWidget) else part.close()
+        _close(part)

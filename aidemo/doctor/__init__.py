@@ -1,14 +1,12 @@
 """Say why a model will not load or talks nonsense, and repair it.
 
-    report = diagnose("my-fine-tune", run=True, base="HuggingFaceTB/SmolLM2-135M-Instruct")
-    repair("my-fine-tune", "HuggingFaceTB/SmolLM2-135M-Instruct", "my-fine-tune-repaired")
-
-The checks that need only the files are in `aidemo.files.checks`.
+report = diagnose("my-fine-tune", run=True, base="HuggingFaceTB/SmolLM2-135M-Instruct")
+repair("my-fine-tune", "HuggingFaceTB/SmolLM2-135M-Instruct", "my-fine-tune-repaired")
 """
 
+from aidemo.checks import Finding
 from aidemo.doctor.examine import diagnose
 from aidemo.doctor.rebuild import repair
 from aidemo.doctor.report import Report
-from aidemo.files.checks import Finding
 
 __all__ = ["Finding", "Report", "diagnose", "repair"]

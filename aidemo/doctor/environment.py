@@ -2,19 +2,29 @@
 
 from collections.abc import Iterator
 
+from aidemo.checks import Finding
 from aidemo.doctor.report import Report
-from aidemo.files.checks import Finding
-from aidemo.files.hub import chosen_hub
-from aidemo.files.words import size
+from aidemo.hub.download import chosen_hub
 from aidemo.machine import extras
 from aidemo.machine.facts import Machine, describe
-from aidemo.machine.plan import fits
+from aidemo.machine.install.plan import fits
 from aidemo.machine.resources import GIB
+from aidemo.wording import size
 
 
 def check_environment() -> Report:
     machine = describe()
-    findings = [*check_machine(machine), *_check_packages()]
+    findings = list(check_machine(machine))
+    for extra, models in {"transformers": "Safetensors", "quantize": "GPTQ and AWQ"}.items():
+        try:
+            extras.require(extra)
+        except extras.MissingExtraError as error:
+            # An extra is optional. One that is here in an unsupported version is a trap.
+            unmet = extras.unmet(extras.requirements(extra))
+            stale = any(extras.installed_version(each.name) for each in unmet)
+            message = f"{models} models cannot run. {error.cause}"
+            findings.append(Finding("warning" if stale else "info", extra, message, error.fix))
+            break
     try:
         chosen_hub()
     except ValueError as error:
@@ -39,20 +49,3 @@ def check_machine(machine: Machine) -> Iterator[Finding]:
         message = f"Only {size(machine.disk_bytes)} is free, and a full disk cuts files short."
         fix = "export AIDEMO_HOME=/larger/disk/aidemo HF_HOME=/larger/disk/huggingface"
         yield Finding("warning", machine.cache, message, fix)
-
-
-def _check_packages() -> Iterator[Finding]:
-    for extra in ("transformers", "quantize"):
-        try:
-            extras.require(extra)
-        except ImportError as error:
-            message, _, fix = str(error).partition(" Install it with: ")
-            # An extra is optional. One that is here in an unsupported version is a trap.
-            stale = any(
-                extras.installed_version(r.name) for r in extras.unmet(extras.requirements(extra))
-            )
-            job = "Safetensors models" if extra == "transformers" else "GPTQ and AWQ models"
-            yield Finding(
-                "warning" if stale else "info", extra, f"{job} cannot run. {message}", fix
-            )
-            return

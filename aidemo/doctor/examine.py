@@ -6,18 +6,18 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from aidemo.checks import Finding, check_files, gguf_models
+from aidemo.checks.finding import BASE, quote
 from aidemo.doctor import verdict
-from aidemo.doctor.base import chat_facts, compare_files
+from aidemo.doctor.against_base import chat_facts, compare_files
 from aidemo.doctor.environment import check_environment
 from aidemo.doctor.report import Report
 from aidemo.doctor.verdict import Observed
-from aidemo.files import conversions, hub, names
-from aidemo.files.checks import Finding, check_files, gguf_models, model_root
-from aidemo.files.checks.finding import BASE, quote
-from aidemo.files.checks.folder import read_folder, table
+from aidemo.files.folder import model_root, read_folder, table
+from aidemo.hub import conversions, download, names
 from aidemo.loading import fetch
-from aidemo.quantize.child import progress_bar, run_step
-from aidemo.quantize.gguf import gguf_type
+from aidemo.quantize.to_gguf import gguf_type
+from aidemo.runtime.child import StepError, progress_bar, run_step
 
 Model = str | os.PathLike[str]
 DTYPES = ("float16", "bfloat16", "float32")
@@ -47,11 +47,12 @@ def diagnose(
         if run or base or update:
             raise ValueError("--run, --base and --update need a model: aidemo doctor MODEL --run")
         return check_environment()
-    path = _as_loaded(model, find(model, update))
-    original = _as_loaded(base, find(base)) if base else None
+    name = name_of(model)
+    path = find(name, update)
+    original = find(name_of(base)) if base else None
     report = Report(os.fspath(model), [], unchecked=[NOT_RUN])
     findings = check_files(path)
-    if path.is_dir() and (quant := _name(model).quant):
+    if path.is_dir() and (quant := name.quant):
         if run and all(finding.severity != "error" for finding in findings):
             path, findings = _convert(path, quant, trust_remote_code)
         if path.is_dir():
@@ -63,37 +64,29 @@ def diagnose(
         findings += _run_checks(report, path, original, dtype, trust_remote_code)
     if base:
         findings = [replace(f, fix=f.fix.replace(BASE, quote(os.fspath(base)))) for f in findings]
-    if not update and _name(model).repo and any(f.severity != "info" for f in findings):
+    if not update and name.repo and any(f.severity != "info" for f in findings):
         command = f"aidemo doctor {quote(report.subject)} --update"
         report.notes.append(f"Its publisher may have corrected it since the download: {command}")
     return replace(report, findings=findings)
 
 
-def find(model: Model, update: bool = False) -> Path:
-    """Local files are taken as they are, however broken. Nothing is converted."""
+def name_of(model: Model) -> names.ModelName:
+    """Unlike for `load`, a link to nothing is a local file too."""
     if not os.fspath(model):
         raise ValueError("The model's name is empty. Give a file, a folder or owner/repo.")
-    path = Path(model).expanduser()
-    if update or not os.path.lexists(path):
-        path = hub.locate(model, gguf_type, update)
-    path = model_root(path)
-    models = gguf_models(path) if path.is_dir() else []
-    return models[0] if len(models) == 1 else path
-
-
-def _name(model: Model) -> names.ModelName:
-    """Unlike for `load`, a link to nothing is a local file too."""
     path = Path(model).expanduser()
     return names.ModelName(path=path) if os.path.lexists(path) else names.parse(model)
 
 
-def _as_loaded(model: Model, path: Path) -> Path:
-    """`NAME:QUANT` stands for its conversion, once that has been made."""
-    if not (quant := _name(model).quant):
-        return path
-    if path.is_dir():
-        return conversions.find(path, gguf_type(quant)) or path
-    names.require_type(path.name, quant)
+def find(name: names.ModelName, update: bool = False) -> Path:
+    """Files are taken as they are, however broken. `NAME:QUANT` is its conversion, once made."""
+    path = model_root(download.locate(name, gguf_type, update))
+    if path.is_dir() and len(models := gguf_models(path)) == 1:
+        path = models[0]
+    if name.quant and path.is_dir():
+        return conversions.find(path, gguf_type(name.quant)) or path
+    if name.quant:
+        names.require_type(path.name, name.quant)
     return path
 
 
@@ -147,15 +140,15 @@ def _why_not_run(path: Path, trust_remote_code: bool) -> Finding | None:
 
 def observe_in_child(path: Path, dtype: str | None, trust_remote_code: bool) -> Observed:
     """A broken model can crash its process, or use up the memory. Then it is not ours."""
-    from aidemo.doctor import probe  # brings numpy, which the file checks do without
+    from aidemo.doctor import observe  # brings numpy, which the file checks do without
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar(f"Running {path.name}") as show:
         out, died = Path(scratch, "observed.json"), ""
         options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
         try:
-            run_step(probe.main, show, path=path.absolute(), out=out, **options)
-        except (RuntimeError, MemoryError) as error:
-            died = f"The process died. {str(error).partition('Nothing was written')[0].strip()}"
+            run_step(observe.main, show, path=path.absolute(), out=out, **options)
+        except (StepError, MemoryError) as error:
+            died = f"The process died. {error.cause if isinstance(error, StepError) else error}"
         seen = Observed(**json.loads(out.read_bytes())) if out.exists() else Observed()
     seen.error = (seen.error or died).replace(str(path.absolute()), str(path))
     return seen

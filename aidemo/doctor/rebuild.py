@@ -3,15 +3,16 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
-from aidemo.doctor.base import base_errors
-from aidemo.doctor.examine import Model, diagnose, find
-from aidemo.doctor.plan import Part, plan_repair
+from aidemo.doctor.against_base import base_errors
+from aidemo.doctor.examine import Model, diagnose, find, name_of
+from aidemo.doctor.repair_plan import plan_repair
 from aidemo.doctor.report import Report
 from aidemo.files.atomic import building
-from aidemo.files.checks.finding import some
-from aidemo.files.checks.folder import read_folder
+from aidemo.files.folder import read_folder
+from aidemo.wording import some
 
 
 def repair(model: Model, base: Model, out: Model) -> Report:
@@ -23,7 +24,7 @@ def repair(model: Model, base: Model, out: Model) -> Report:
     target = Path(out).expanduser()
     if os.path.lexists(target):
         raise FileExistsError(f"{target} exists already. A repair writes a new folder: name one.")
-    path, original = find(model), find(base)
+    path, original = (find(replace(name_of(each), quant="")) for each in (model, base))
     for source in (path, original):
         if not source.is_dir():
             raise ValueError(
@@ -38,27 +39,16 @@ def repair(model: Model, base: Model, out: Model) -> Report:
     parts = plan_repair(ours, read_folder(original))
     with building(target) as folder:
         for name, part in parts.items():
-            _write(part, folder / name)
+            (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(part.content, Path):
+                shutil.copyfile(part.content, file)  # not a link, or a later save would change both
+            else:
+                file.write_text(json.dumps(part.content, indent=2) + "\n", encoding="utf-8")
     report = diagnose(out, base=base)
-    report.notes = _origins(parts)
+    for origin in sorted({part.origin for part in parts.values()}, reverse=True):
+        files = [name for name, part in parts.items() if part.origin == origin]
+        report.notes.append(f"{origin}: {', '.join(files)}")
     copied = {part.content.name for part in parts.values() if isinstance(part.content, Path)}
     if left_out := sorted(ours.names - parts.keys() - copied):
         report.notes.append(f"left out: {some(left_out, 8)}")
     return report
-
-
-def _write(part: Part, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(part.content, Path):
-        shutil.copyfile(part.content, path)  # not a link, or a later save would change both
-    else:
-        path.write_text(json.dumps(part.content, indent=2) + "\n", encoding="utf-8")
-
-
-def _origins(parts: dict[str, Part]) -> list[str]:
-    files: dict[str, list[str]] = {}
-    for name, part in parts.items():
-        files.setdefault(part.origin, []).append(name)
-    return [
-        f"{origin}: {', '.join(names)}" for origin, names in sorted(files.items(), reverse=True)
-    ]

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from html import escape
 
-from aidemo.files.checks import Finding
-from aidemo.files.checks.finding import visible
+from aidemo.checks import Finding
+from aidemo.wording import printable
 
 COLOURS = {"error": "#d55e00", "warning": "#e69f00", "info": "#0072b2"}  # the worst first
 
@@ -30,7 +30,7 @@ class Report:
     def summary(self) -> str:
         severities = [finding.severity for finding in self.findings]
         counts = {word: severities.count(word) for word in ("error", "warning")}
-        parts = [f"{n} {word}{'s' * (n > 1)}" for word, n in counts.items() if n]
+        parts = [f"{n} {word}s" if n > 1 else f"1 {word}" for word, n in counts.items() if n]
         clean = "no problems found in what was checked" if self.unchecked else "no problems found"
         return f"{self.subject}: {' and '.join(parts) or clean}"
 
@@ -41,17 +41,15 @@ class Report:
         return json.dumps(asdict(self), indent=2)
 
     def __repr__(self) -> str:
-        top = visible("\n  ".join([self.summary, *self._lines()]))
+        top = printable("\n  ".join([self.summary, *self._lines()]))
         return "\n\n".join([top, *map(str, self.findings)])
 
     def _repr_html_(self) -> str:
         notes = "".join(f"<li>{_html(note)}</li>" for note in self._lines())
         cards = "".join(map(_card, self.findings))
         # The classes keep MathJax from reading "$" in a model's text as a formula.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<b>{_html(self.summary)}</b><ul>{notes}</ul>{cards}</div>"
-        )
+        body = f"<b>{_html(self.summary)}</b><ul>{notes}</ul>{cards}"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 def _card(finding: Finding) -> str:
@@ -64,4 +62,4 @@ def _card(finding: Finding) -> str:
 
 
 def _html(text: str) -> str:
-    return escape(visible(text))
+    return escape(printable(text))

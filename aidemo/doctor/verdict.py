@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aidemo.files.checks import Finding
-from aidemo.files.checks.finding import BASE, Severity, quote, repair_fix, some
-from aidemo.files.checks.gguf import CONVERT_AGAIN
-from aidemo.files.checks.template import ChatFacts, template_fault, unstopped_ending
-from aidemo.files.checks.weights import RANDOM, SAVE_AGAIN
+from aidemo.checks import Finding
+from aidemo.checks.finding import BASE, Severity, quote, repair_fix
+from aidemo.checks.gguf_header import CONVERT_AGAIN
+from aidemo.checks.template import ChatFacts, template_fault, unstopped_ending
+from aidemo.checks.weights import RANDOM, SAVE_AGAIN
+from aidemo.wording import some
 
 SENTENCES = {"English": "The quick brown fox is 12 years old.", "Chinese": "今天天气很好"}
 # The first exchange sets an example, without which a talkative model may need pages to finish.
@@ -65,8 +66,12 @@ def notes(seen: Observed) -> list[str]:
 def judge(seen: Observed, path: Path, facts: ChatFacts | None) -> Iterator[Finding]:
     file = path.absolute().name
     mend = repair_fix(path) if path.is_dir() else CONVERT_AGAIN
-    if seen.error:
-        yield _failure(seen, file)
+    if "Unrecognized configuration class" in seen.error:  # transformers has no type for this
+        yield Finding("info", "config.json", NOT_A_LANGUAGE_MODEL, "")
+    elif seen.error:
+        severity: Severity = "info" if seen.stage.startswith("trying") else "error"
+        fix = "Mend any other finding first. Then check the libraries and memory:\naidemo doctor"
+        yield Finding(severity, file, f"It failed while {seen.stage}. {seen.error}", fix)
     if seen.missing_weights:
         message = f"These weights were not in the files: {some(seen.missing_weights)}. {RANDOM}"
         yield Finding("error", file, message, f"{SAVE_AGAIN}\nIf the config is at fault:\n{mend}")
@@ -86,14 +91,6 @@ def judge(seen: Observed, path: Path, facts: ChatFacts | None) -> Iterator[Findi
     if seen.finite and seen.bad_weights:
         message = f"{some(seen.bad_weights)}: NaN or infinity, which our text did not reach."
         yield Finding("error", file, f"{message} Other text can give '!!!!'.", NOT_FINITE_FIX)
-
-
-def _failure(seen: Observed, file: str) -> Finding:
-    if "Unrecognized configuration class" in seen.error:
-        return Finding("info", "config.json", NOT_A_LANGUAGE_MODEL, "")
-    severity: Severity = "info" if seen.stage.startswith("trying") else "error"
-    fix = "Mend any other finding first. Otherwise check the libraries and memory:\naidemo doctor"
-    return Finding(severity, file, f"It failed while {seen.stage}. {seen.error}", fix)
 
 
 def _round_trips(seen: Observed, file: str, mend: str) -> Iterator[Finding]:
@@ -131,30 +128,22 @@ def _nonsense(seen: Observed, path: Path) -> Finding:
 
 def _cause(seen: Observed, path: Path) -> tuple[str, str]:
     if seen.cures.get("float32"):
-        return (
-            "float32 cures it, so a value is too large for 16 bits: float16 ends at 65,504.",
-            f'aidemo.load({str(path)!r}, dtype="float32")  # or "bfloat16", which has its range',
-        )
+        fix = f'aidemo.load({str(path)!r}, dtype="float32")  # or "bfloat16", which has its range'
+        return "float32 cures it, so a value is too large for 16 bits: float16 ends at 65,504.", fix
     if seen.cures.get("the CPU"):
         option = 'device_map="cpu"' if path.is_dir() else "n_gpu_layers=0"
-        return (
-            "The CPU cures it, so the files are sound and the GPU's kernels or driver are not.",
-            f"aidemo.load({str(path)!r}, {option})  # and report it to the device's maker",
-        )
+        cause = "The CPU cures it, so the files are sound and the GPU's kernels or driver are not."
+        return cause, f"aidemo.load({str(path)!r}, {option})  # and report it to the device's maker"
     if seen.bad_weights:
-        return (
-            f"The weights themselves are not finite: {some(seen.bad_weights)}. "
-            "Unsure: training diverged, a conversion overflowed, or the file was corrupted.",
-            NOT_FINITE_FIX,
-        )
+        evidence = f"The weights themselves are not finite: {some(seen.bad_weights)}."
+        guess = "training diverged, a conversion overflowed, or the file was corrupted."
+        return f"{evidence} Unsure: {guess}", NOT_FINITE_FIX
     if seen.explained:
         return "The weights or buffers named above explain it.", "Mend those first."
     tried = f"It is no better with {' or '.join(seen.cures)}. " if seen.cures else ""
-    return (
-        f"{tried}Unsure: the weights may be damaged or unpacked wrongly, or the tokenizer or the "
-        "config may be another model's.",
-        f"aidemo doctor {quote(path)} --run --base {BASE}",
-    )
+    guess = "the weights may be damaged or unpacked wrongly, or the tokenizer or the config may be"
+    fix = f"aidemo doctor {quote(path)} --run --base {BASE}"
+    return f"{tried}Unsure: {guess} another model's.", fix
 
 
 def _chat(seen: Observed, facts: ChatFacts) -> Iterator[Finding]:
@@ -177,8 +166,8 @@ def _chat(seen: Observed, facts: ChatFacts) -> Iterator[Finding]:
         words = reply.split()
         loops = len(set(words)) <= len(words) / 3
         message = (
-            f"{unended}{' It repeats itself.' * loops} Unsure: the template may not be the one "
-            "that it was trained with, or its training texts lacked the end-of-turn token."
+            f"{unended}{' It repeats itself.' if loops else ''} Unsure: the template may not be "
+            "the one that it was trained with, or its training texts lacked the end-of-turn token."
         )
         fix = f"A repetition penalty (repeat_penalty=1.1) only eases it. Try:\n{facts.fix}"
         yield Finding("error" if loops else "warning", facts.template_file, message, fix)

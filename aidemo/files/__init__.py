@@ -1,1 +1,1 @@
-"""Model files: where they come from, what is in them, whether they are sound and will fit."""
+"""Reading models without loading them: GGUF, safetensors, a model's folder, memory."""

@@ -52,3 +52,9 @@ def one_at_a_time(lock: Path) -> Iterator[None]:
     lock.parent.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(lock):
         yield
+
+
+def refuse_to_replace(out: Path, overwrite: bool) -> None:
+    if out.exists() and not overwrite:
+        fix = "Choose a new name, or pass --overwrite (overwrite=True in Python)."
+        raise FileExistsError(f"{out} exists. {fix}")

@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from aidemo.files.checks.folder import Folder, number, read_folder
-from aidemo.files.checks.packed import declared_quantization
-from aidemo.files.checks.weights import EMBEDDING
+from aidemo.files.folder import EMBEDDING, Folder, number, read_folder
 from aidemo.files.gguf import Tensor, TypeSummary, read_header, shards, summarise
 
 # GPTQ and AWQ keep these beside each layer's packed weights. They cost bytes but are not weights.
@@ -59,10 +57,10 @@ def _start(path: Path, tensor: Tensor) -> bytes:
 
 
 def _unpacked(folder: Folder) -> list[Tensor]:
-    for finding in folder.damaged:
-        if "safetensors" in finding.file:
-            raise ValueError(f"{folder.path} is damaged.\n{finding}")
-    bits = number(declared_quantization(folder).get("bits")) or 32
+    for file, cause in folder.damaged.items():
+        if "safetensors" in file:
+            raise ValueError(f"{folder.path} is damaged. {file}: {cause} Run `aidemo doctor`.")
+    bits = number(folder.quantization.get("bits")) or 32
     tensors = []
     for name, stored in folder.tensors.items():
         kind, weights = stored.dtype, math.prod(stored.shape)

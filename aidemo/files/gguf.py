@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from aidemo.wording import FixableError, some
+
 # ggml's number for a tensor type: its name, weights in one block, bytes in one block.
 # fmt: off
 TENSOR_TYPES = {
@@ -41,7 +43,7 @@ MAX_TENSOR_BYTES = 2**40
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<end>\.gguf)", re.I)
 
 
-class GgufError(ValueError):
+class GgufError(FixableError, ValueError):
     """The file is not GGUF, or its header is damaged."""
 
 
@@ -122,8 +124,8 @@ def read_header(path: str | Path) -> Header:
     with path.open("rb") as file:
         if (start := file.read(24))[:4] != b"GGUF":
             raise GgufError(
-                f"{path.name} is not a GGUF file: it starts with {start!r}, not b'GGUF'. "
-                "Download or convert it again; `aidemo doctor` can say what it is."
+                f"{path.name} is not a GGUF file: it starts with {start!r}, not b'GGUF'.",
+                "Download or convert it again; `aidemo doctor` can say what it is.",
             )
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Reader(path, data).header()
@@ -152,11 +154,8 @@ def shards(path: str | Path) -> list[Path]:
     path = Path(path).expanduser()
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if missing := [shard.name for shard in paths if not shard.is_file()]:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise FileNotFoundError(
-            f"Missing from {paths[0].parent}: {', '.join(missing[:5])}{more}. "
-            "Download every file of the model into that folder, under its original name."
-        )
+        fix = "Download every file of the model into that folder, under its original name."
+        raise FileNotFoundError(f"Missing from {paths[0].parent}: {some(missing, 5)}. {fix}")
     return paths
 
 
@@ -235,7 +234,5 @@ class _Reader:
         raise self.error(f"the file is cut short inside it, after {self.end:,} bytes")
 
     def error(self, reason: str) -> GgufError:
-        return GgufError(
-            f"The header of {self.path.name} cannot be read: {reason}. "
-            "Download or convert the model again."
-        )
+        cause = f"The header of {self.path.name} cannot be read: {reason}."
+        return GgufError(cause, "Download or convert the model again.")

@@ -1,11 +1,8 @@
-"""How much memory a GGUF model will take, and which context and GPU layers fit.
-
-Everything here is arithmetic on a header. Nothing is loaded or measured.
-"""
+"""How much memory a GGUF model will take, and what fits: arithmetic on its header alone."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from aidemo.files.gguf import TENSOR_TYPES, Header
@@ -33,9 +30,6 @@ class Memory:
     def total(self) -> int:
         return self.weights + self.kv_cache + self.buffers
 
-    def without_weights(self) -> "Memory":
-        return replace(self, weights=0, embeddings=0, layer_weights=[0] * len(self.layer_weights))
-
     def split(self, n_gpu_layers: int) -> tuple[int, int]:
         """Bytes in RAM and on the GPU. llama.cpp offloads from the output layer backwards."""
         if n_gpu_layers == 0:
@@ -46,7 +40,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     n_ctx: int
     n_gpu_layers: int  # -1 is all of them
     memory: Memory
@@ -65,7 +59,8 @@ def predict(header: Header, n_ctx: int, **options: Any) -> Memory:
     unused = [0] * (blocks - len(used))
     sizes: Counter[str] = Counter()
     for tensor in header.tensors:
-        sizes[_part(tensor.name)] += tensor.bytes
+        block = re.match(r"blk\.\d+", tensor.name)
+        sizes[block[0] if block else "input" if "embd" in tensor.name else "output"] += tensor.bytes
     weights = [sizes[f"blk.{layer}"] for layer in used]
     # A model with no output table uses its input table twice, and a GPU gets its own copy.
     by_name = {tensor.name: tensor.bytes for tensor in header.tensors}
@@ -80,7 +75,7 @@ def predict(header: Header, n_ctx: int, **options: Any) -> Memory:
     )
 
 
-def plan(header: Header, free_ram: int, free_gpu: int | None, **options: Any) -> Plan:
+def plan(header: Header, free_ram: int, free_gpu: int | None, **options: Any) -> MemoryPlan:
     """Fill in whichever of `n_ctx` and `n_gpu_layers` the options lack.
 
     `free_gpu` is None if no GPU has memory of its own. Context is given up before layers,
@@ -101,7 +96,7 @@ def plan(header: Header, free_ram: int, free_gpu: int | None, **options: Any) ->
 
     # The first that fits, or else the nearest. Too little GPU memory is fatal, so it counts first.
     memory, layers = min(choices, key=excess)
-    return Plan(memory.n_ctx, layers, memory, short=any(excess(choices[0])))
+    return MemoryPlan(memory.n_ctx, layers, memory, short=any(excess(choices[0])))
 
 
 def trained_context(header: Header) -> int:
@@ -114,12 +109,6 @@ def _count(header: Header, key: str, layer: int = 0) -> int:
     if isinstance(value, list):
         value = value[layer] if layer < len(value) else 0
     return max(int(value), 0) if isinstance(value, int) else 0
-
-
-def _part(tensor: str) -> str:
-    if block := re.match(r"blk\.\d+", tensor):
-        return block[0]
-    return "input" if "embd" in tensor else "output"
 
 
 def _caches(header: Header, layers: range, cells: int, options: dict[str, Any]) -> list[int]:

@@ -6,8 +6,7 @@ import re
 from importlib import import_module
 from types import ModuleType
 
-from aidemo.machine import conda
-from aidemo.machine.toolkits import find_library
+from aidemo.machine import toolkits
 
 
 def import_llama_cpp() -> ModuleType:
@@ -17,9 +16,8 @@ def import_llama_cpp() -> ModuleType:
         try:
             return import_module("llama_cpp")
         except ImportError as error:
-            raise ImportError(
-                f"llama-cpp-python cannot be imported ({error}). Run: aidemo install"
-            ) from error
+            cause = f"llama-cpp-python cannot be imported ({error})."
+            raise ImportError(f"{cause} Run: aidemo install") from error
         except (RuntimeError, OSError, AttributeError) as error:
             missing = re.search(r"(lib[\w.-]+): cannot open shared object", str(error))
             name = missing[1] if missing else ""
@@ -38,7 +36,7 @@ def has_flash_attention() -> bool:
 
 def _preload(name: str) -> bool:
     """Load a library by its full path. The system then finds it by name."""
-    path = find_library(name)
+    path = toolkits.find_library(name)
     if path is None:
         return False
     try:
@@ -52,8 +50,8 @@ def _preload(name: str) -> bool:
 
 
 def _explain(library: str, error: Exception) -> str:
-    if conda.is_to_blame(str(error)):
-        return f"llama-cpp-python cannot be loaded: {conda.too_old()}"
+    if toolkits.conda_libstdcxx() and re.search(r"`(GLIBCXX|CXXABI)_[\d.]+' not found", str(error)):
+        return toolkits.conda_too_old()
     if library.startswith("libcuda.so"):
         cause = "is a CUDA build, and this machine has no NVIDIA driver (is a GPU attached?)"
     elif library:

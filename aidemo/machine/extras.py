@@ -4,20 +4,19 @@ pyproject.toml is the one list of dependencies. The `packaging` library may not 
 yet, so the few forms of requirement that it and llama-cpp-python use are read here.
 """
 
-import operator
 import re
 from dataclasses import dataclass
 from importlib import metadata
+from operator import eq, ge, gt, le, lt, ne
+
+from aidemo.wording import FixableError
 
 ENGINE = "llama-cpp-python"
-_COMPARISONS = {
-    ">=": operator.ge,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">": operator.gt,
-    "<": operator.lt,
-}
+_COMPARISONS = {">=": ge, "<=": le, "==": eq, "!=": ne, ">": gt, "<": lt}
+
+
+class MissingExtraError(FixableError, ImportError):
+    """Its fix is the command that installs the extra."""
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -102,8 +101,8 @@ def unmet(wanted: list[Requirement]) -> list[Requirement]:
 def require(extra: str) -> None:
     """Raise an ImportError that gives the install command, unless the extra is installed."""
     if missing := unmet(requirements(extra)):
-        raise ImportError(
-            f"This needs aidemo's {extra!r} extra (missing: {', '.join(map(str, missing))}). "
-            f"Install it with: python -c \"import aidemo; aidemo.setup('{extra}')\" "
-            f"or, in the checkout: pip install '.[{extra}]'"
+        raise MissingExtraError(
+            f"This needs aidemo's {extra!r} extra (missing: {', '.join(map(str, missing))}).",
+            f"python -c \"import aidemo; aidemo.setup('{extra}')\"  "
+            f"# or, in the checkout: pip install '.[{extra}]'",
         )

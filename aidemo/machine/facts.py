@@ -8,13 +8,12 @@ import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from aidemo.machine import conda, resources, wheels
+from aidemo.machine import resources, wheels
 from aidemo.machine.extras import release
-from aidemo.machine.paths import home
-from aidemo.machine.platforms import platform_name
-from aidemo.machine.probe import Engine, probe
+from aidemo.machine.platforms import home, platform_name
+from aidemo.machine.probe import EngineState, probe
 from aidemo.machine.resources import GIB, Gpu, output_of
-from aidemo.machine.toolkits import Toolkit, find_toolkits, runtime_majors
+from aidemo.machine.toolkits import Toolkit, conda_glibcxx, find_toolkits, runtime_majors
 
 
 def dotted(version: tuple[int, ...]) -> str:
@@ -37,7 +36,7 @@ class Machine:
     toolkits: tuple[Toolkit, ...]
     cuda_runtimes: tuple[int, ...]  # major versions whose cudart and cuBLAS are here
     compiler: str | None  # "gcc 12.2.0"
-    engine: Engine
+    engine: EngineState
     kept: tuple[wheels.Kept, ...]
     cache: str
     wheel_folder: str
@@ -47,6 +46,11 @@ class Machine:
     @property
     def is_linux(self) -> bool:
         return self.system.startswith("linux")
+
+    @property
+    def has_old_conda(self) -> bool:
+        """Whether a kernel here lacks what the official CUDA wheels need."""
+        return bool(self.conda_libstdcxx) and self.conda_libstdcxx < (3, 4, 30)
 
     def __str__(self) -> str:
         gpus = [
@@ -81,10 +85,9 @@ def read_machine(path: Path) -> Machine:
     fields = json.loads(path.read_bytes(), object_hook=wheels.with_tuples)
     fields["gpus"] = tuple(Gpu(**each) for each in fields["gpus"])
     fields["toolkits"] = tuple(Toolkit(**each) for each in fields["toolkits"])
-    fields["engine"] = Engine(**fields["engine"])
-    fields["kept"] = tuple(
-        wheels.Kept(each["path"], wheels.Recipe(**each["recipe"])) for each in fields["kept"]
-    )
+    fields["engine"] = EngineState(**fields["engine"])
+    kept = [(each["path"], wheels.Recipe(**each["recipe"])) for each in fields["kept"]]
+    fields["kept"] = tuple(wheels.Kept(*each) for each in kept)
     return Machine(**fields)
 
 
@@ -110,7 +113,7 @@ def describe() -> Machine:
         cache=str(home()),
         wheel_folder=str(wheels.wheel_folder()),
         package=str(Path(__file__).parent),
-        conda_libstdcxx=conda.libstdcxx_version(),
+        conda_libstdcxx=conda_glibcxx(),
     )
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+from aidemo.wording import printable
+
 CONFLICT = "pip found no versions that fit together. Use a fresh environment."
 GPU_FULL = "the GPU's memory is full. Stop other notebooks' kernels, then try again."
 
@@ -72,4 +74,4 @@ def first_error(log: str) -> str:
     """For a failure that is not known: the first error is the cause, later ones its echoes."""
     found = re.search(r"^.*\berror\b[: ].*$", log, re.MULTILINE | re.IGNORECASE)
     line = found[0] if found else log.strip().rpartition("\n")[2]
-    return "".join(filter(str.isprintable, line.strip()))[:300]
+    return printable(line.strip())[:300]

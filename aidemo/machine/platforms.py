@@ -1,9 +1,12 @@
-"""Recognise the cloud notebook platforms, and what each needs done differently."""
+"""Recognise the cloud notebook platforms, and where files belong on each."""
 
 import os
 import re
 from pathlib import Path
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the texts inside the package; a checkout has them beside it.
+DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent / "data"
 AUTODL_DATA = Path("/root/autodl-tmp")
 AUTODL_TURBO = Path("/etc/network_turbo")
 
@@ -28,3 +31,12 @@ def github_proxy() -> dict[str, str]:
     script = AUTODL_TURBO.read_text(encoding="utf-8")
     names = r"https?_proxy|no_proxy|REQUESTS_CA_BUNDLE|SSL_CERT_FILE"
     return dict(re.findall(rf"""export\s+({names})=["']?([^\s"';&]+)""", script))
+
+
+def home() -> Path:
+    """The package's cache: made models, built wheels, the llama.cpp source."""
+    if chosen := os.environ.get("AIDEMO_HOME"):
+        return Path(chosen).expanduser().absolute()
+    if platform_name() == "autodl":  # its system disk holds only 30 GB
+        return AUTODL_DATA / "aidemo"
+    return Path("~/.cache/aidemo").expanduser()

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from aidemo.machine import conda, resources
+from aidemo.machine import resources, toolkits
 from aidemo.machine.engine import import_llama_cpp
 from aidemo.machine.extras import ENGINE, installed_version
 from aidemo.machine.failures import explain
@@ -33,7 +33,7 @@ _INSTRUCTIONS = {
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineState:
     """The state of a llama-cpp-python."""
 
     version: str | None = None  # None: not installed
@@ -63,14 +63,14 @@ class Engine:
         return f"{self.version}, CPU only"
 
 
-def probe(unpacked: Path | None = None) -> Engine:
+def probe(unpacked: Path | None = None) -> EngineState:
     """Try the installed llama-cpp-python, or a wheel that was unpacked into a folder."""
     if unpacked is None:
         version = installed_version(ENGINE)
     else:
         version = next(unpacked.glob("*.dist-info")).stem.partition("-")[2]
     if version is None:
-        return Engine()
+        return EngineState()
     # The child must find what this process finds, such as an aidemo that is only on sys.path.
     folders = [unpacked, *sys.path, Path(__file__).parents[2]]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(str(each) for each in folders if each)}
@@ -79,12 +79,18 @@ def probe(unpacked: Path | None = None) -> Engine:
             command = [sys.executable, "-m", __name__]
             done = subprocess.run(command, env=env, cwd=empty, capture_output=True, timeout=300)
         except subprocess.TimeoutExpired:
-            return Engine(version, "it hangs while starting; restart the machine's GPU session")
+            return EngineState(version, "it hangs while starting; restart the GPU session")
     if done.returncode:
-        return Engine(version, _why(done.returncode, done.stderr.decode(errors="replace")))
+        log = done.stderr.decode(errors="replace").strip()
+        if done.returncode in (-signal.SIGILL, 0xC000001D):  # the second is how Windows says it
+            log += "\nIllegal instruction"
+        said = f"it crashed with signal {-done.returncode}" if done.returncode < 0 else ""
+        return EngineState(version, explain(log) or said or log.rpartition("\n")[2])
     found = json.loads(done.stdout.splitlines()[-1])
+    if problem := found.get("problem"):
+        return EngineState(version, explain(problem) or problem)
     problem = _missing_instructions(found["features"], resources.cpu_features())
-    return Engine(version, problem, tuple(found["gpus"]), found["features"])
+    return EngineState(version, problem, tuple(found["gpus"]), found["features"])
 
 
 def _missing_instructions(features: str, present: tuple[str, ...]) -> str | None:
@@ -96,29 +102,19 @@ def _missing_instructions(features: str, present: tuple[str, ...]) -> str | None
     return f"it needs {', '.join(missing)}, which this CPU lacks. Run: aidemo install --build"
 
 
-def _why(status: int, log: str) -> str:
-    if conda.too_old() in log:
-        return conda.too_old()
-    if status in (-signal.SIGILL, 0xC000001D):  # the second is how Windows says it
-        log += "\nIllegal instruction"
-    last_line = log.strip().rpartition("\n")[2]
-    return explain(log) or (f"it crashed with signal {-status}" if status < 0 else last_line)
-
-
 class _ContextOptions(ctypes.Structure):
     _fields_ = [("bytes", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool)]
 
 
 def _try_devices() -> dict[str, Any]:
     """The child's work. llama-cpp-python has no bindings for these ggml functions."""
-    if library := conda.libstdcxx():
+    if library := toolkits.conda_libstdcxx():
         ctypes.CDLL(str(library))  # as a notebook's kernel has done
     llama_cpp = import_llama_cpp()
     llama_cpp.llama_backend_init()
     libraries = [llama_cpp.llama_cpp._lib]  # finds its dependencies' functions, except on Windows
-    libraries += [
-        ctypes.CDLL(str(dll)) for dll in Path(libraries[0]._name).parent.glob("ggml*.dll")
-    ]
+    folder = Path(libraries[0]._name).parent
+    libraries += [ctypes.CDLL(str(dll)) for dll in folder.glob("ggml*.dll")]
 
     def ggml(name: str, *arguments: Any, gives: Any = c_void_p) -> Any:
         function = next(lib[f"ggml_{name}"] for lib in libraries if hasattr(lib, f"ggml_{name}"))
@@ -156,4 +152,4 @@ if __name__ == "__main__":
     try:
         print(json.dumps(_try_devices()))
     except (ImportError, RuntimeError) as error:
-        sys.exit(str(error))
+        print(json.dumps({"problem": str(error)}))

@@ -12,6 +12,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from aidemo.wording import size
+
 PROC = Path("/proc")
 CGROUP = Path("/sys/fs/cgroup")
 MIB, GIB = 2**20, 2**30
@@ -68,9 +70,8 @@ def usable_cpus() -> int:
     """How many threads can run at once. More than this makes llama.cpp many times slower."""
     counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
     for group in _groups("cpu"):
-        limit = text_of(group / "cpu.max") or " ".join(
-            text_of(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
-        )
+        old = " ".join(text_of(group / f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        limit = text_of(group / "cpu.max") or old
         if found := re.match(r"(\d+)\s+(\d+)", limit):  # "max" and -1 mean no limit
             counts.append(int(found[1]) // int(found[2]))
     return max(1, min(counts))
@@ -155,9 +156,9 @@ def memory_holders() -> list[str]:
     ]
     largest = sorted(on_gpu, reverse=True)[:3] + sorted(in_ram, reverse=True)[:3]
     return [
-        f"{_process_name(pid)} (process {pid}) holds {size / GIB:.1f} GiB of {kind}"
-        for size, pid, kind in largest
-        if size >= 200 * MIB
+        f"{_process_name(pid)} (process {pid}) holds {held / GIB:.1f} GiB of {kind}"
+        for held, pid, kind in largest
+        if held >= 200 * MIB
     ]
 
 
@@ -168,3 +169,9 @@ def _process_name(pid: str) -> str:
         return "another notebook's kernel"
     # Only the name: a command line can hold a token.
     return re.sub(r"[^\w .-]", "", text_of(PROC / pid / "comm")) or "another program"
+
+
+def shortage(free_ram: int, free_gpu: int | None) -> str:
+    on_gpu = "" if free_gpu is None else f" and {size(free_gpu)} of GPU memory"
+    lines = [f"Memory is short: {size(free_ram)} of RAM{on_gpu} free.", *memory_holders()]
+    return "\n  ".join(lines)

@@ -1,7 +1,8 @@
-"""Find CUDA toolkits, to compile with, and CUDA's run-time libraries, to run with."""
+"""Find CUDA toolkits, to compile with, and the CUDA and C++ libraries to run with."""
 
 import os
 import re
+import shlex
 import shutil
 import sys
 from dataclasses import dataclass
@@ -57,9 +58,8 @@ def read_toolkit(root: Path) -> Toolkit | None:
     config = _find("crt/host_config.h", folders)
     newest_gcc = re.search(r"#if __GNUC__ > (\d+)", text_of(config)) if config else None
     # Kaggle's toolkit has no stub, and its driver is in a folder that CMake does not search.
-    libcuda = _find("stubs/libcuda.so", folders) or _find(
-        "libcuda.so", [*_folders(Path("/usr/local/nvidia")), *_folders(Path("/usr"))]
-    )
+    system = [*_folders(Path("/usr/local/nvidia")), *_folders(Path("/usr"))]
+    libcuda = _find("stubs/libcuda.so", folders) or _find("libcuda.so", system)
     return Toolkit(
         root=str(root),
         version=(int(version[1]), int(version[2])),
@@ -94,3 +94,25 @@ def runtime_majors() -> list[int]:
         for major, name in cudart.items()
         if find_library(name) and find_library(f"libcublas.so.{major}")
     ]
+
+
+def conda_libstdcxx() -> Path | None:
+    """A process holds one C++ library. A kernel under conda has loaded this before any cell."""
+    path = Path(sys.base_prefix, "lib", "libstdc++.so.6")
+    return path if path.is_file() else None
+
+
+def conda_glibcxx() -> tuple[int, ...]:
+    """The newest GLIBCXX that conda's library provides, such as (3, 4, 29); () without one."""
+    if not (path := conda_libstdcxx()):
+        return ()
+    found = re.findall(rb"GLIBCXX_3\.4\.(\d+)\0", path.read_bytes())
+    return (3, 4, max(map(int, found), default=0))
+
+
+def conda_too_old() -> str:
+    prefix = shlex.quote(sys.base_prefix)
+    return (
+        "conda's libstdc++ is too old for the CUDA wheel. Run this in a terminal, then restart "
+        f"the kernel:\n  conda install -y -p {prefix} -c conda-forge 'libstdcxx-ng>=14'"
+    )

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aidemo.machine.extras import release, supported_engine
-from aidemo.machine.paths import home
-
-WHEEL_FILES = "llama_cpp_python-*.whl"
+from aidemo.machine.platforms import home
 
 
 def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
@@ -36,7 +34,7 @@ class Recipe:
     def key(self) -> str:
         """A folder name such as cuda13.0-sm75-1a2b3c4d."""
         words = [f"cuda{self.cuda[0]}.{self.cuda[1]}"] if self.cuda else ["cpu"]
-        words += [f"sm{each}" for each in self.architectures] + ["quick"] * self.quick
+        words += [f"sm{each}" for each in self.architectures] + (["quick"] if self.quick else [])
         digest = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
         return "-".join([*words, digest[:8]])
 
@@ -64,7 +62,8 @@ def version_of(wheel: Path) -> str:
 
 
 def newest_wheel(folder: Path) -> Path | None:
-    wheels = [w for w in folder.glob(WHEEL_FILES) if supported_engine().accepts(version_of(w))]
+    found = folder.glob("llama_cpp_python-*.whl")
+    wheels = [w for w in found if supported_engine().accepts(version_of(w))]
     return max(wheels, key=lambda wheel: release(version_of(wheel)), default=None)
 
 

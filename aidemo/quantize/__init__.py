@@ -1,23 +1,19 @@
 """From a transformers model to GGUF, GPTQ or AWQ: a path in, a path out.
 
-    print(quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_K_M", "small.gguf"))
-
-`source` checks the input, `gguf` and `packed` make the two kinds of output, `child` runs their
-heavy steps, such as `converter`, and `report` reads back what was made.
+print(quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_K_M", "small.gguf"))
 """
 
 import os
 from pathlib import Path
 
-from aidemo.files.atomic import building
-from aidemo.files.hub import locate
-from aidemo.files.texts import calibration_text
-from aidemo.quantize.gguf import gguf_type, make_gguf
+from aidemo.files.atomic import building, refuse_to_replace
+from aidemo.files.corpus import calibration_text
+from aidemo.hub.download import locate
+from aidemo.hub.names import parse
 from aidemo.quantize.packed import BITS, make_packed, plan_packing
-from aidemo.quantize.report import Report, describe
 from aidemo.quantize.source import read_config
-
-__all__ = ["Report", "quantize"]
+from aidemo.quantize.summary import Summary, describe
+from aidemo.quantize.to_gguf import gguf_type, make_gguf
 
 
 def quantize(
@@ -31,7 +27,7 @@ def quantize(
     calibration_tokens: int | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
-) -> Report:
+) -> Summary:
     """Quantize a hub model or a local folder, and say what was really made.
 
     to: a GGUF type such as "Q4_K_M" (`out` is a file), or "gptq", "awq" or "rtn" (a folder).
@@ -51,7 +47,7 @@ def quantize(
     out = Path(os.path.abspath(Path(out).expanduser()))
     check_output(out, packed, overwrite)
 
-    folder = locate(model)
+    folder = locate(parse(model))
     config = read_config(folder)
     if folder.resolve().is_relative_to(out.resolve()):
         raise ValueError(f"{out} holds the source model. Choose another place for the output.")
@@ -76,7 +72,4 @@ def check_output(out: Path, packed: bool, overwrite: bool) -> None:
     if not replaceable:
         kind = "a quantized model's folder" if packed else "a .gguf file"
         raise FileExistsError(f"{out} exists and is not {kind}. Choose a new name.")
-    if not overwrite:
-        raise FileExistsError(
-            f"{out} exists. Choose a new name, or pass --overwrite (overwrite=True in Python)."
-        )
+    refuse_to_replace(out, overwrite)

@@ -1,19 +1,12 @@
-"""The calls to gptqmodel. Importing this file is slow and noisy, so only a child process does."""
+"""The calls to gptqmodel. They are slow and noisy, so only a child process makes them."""
 
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
-from aidemo.quantize.packed import WINDOW, patch, quiet_gptqmodel
+from aidemo.runtime.patches import best_clip, patch, quiet_gptqmodel
 
-with quiet_gptqmodel():
-    import torch
-    from gptqmodel import BACKEND, AWQConfig, GPTQConfig, GPTQModel, RTNConfig
-    from gptqmodel.looper.awq_processor import AWQProcessor
-    from gptqmodel.models.auto import SUPPORTED_MODELS
-    from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
-    from transformers import AutoConfig, AutoTokenizer
+WINDOW = 256  # tokens in one calibration sample
 
 
 def quantize_and_save(
@@ -26,6 +19,14 @@ def quantize_and_save(
     group_size: int,
     calibration_tokens: int,
 ) -> None:
+    with quiet_gptqmodel():
+        import torch
+        from gptqmodel import BACKEND, AWQConfig, GPTQConfig, GPTQModel, RTNConfig
+        from gptqmodel.looper.awq_processor import AWQProcessor
+        from gptqmodel.models.auto import SUPPORTED_MODELS
+        from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
+        from transformers import AutoConfig, AutoTokenizer
+
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if config.model_type not in SUPPORTED_MODELS:
         raise ValueError(f"gptqmodel does not support the architecture {config.model_type!r}.")
@@ -42,10 +43,12 @@ def quantize_and_save(
         samples = [{"input_ids": window} for window in spread_windows(ids, calibration_tokens)]
 
     os.chdir(Path(out).parent)  # gptqmodel leaves a logs/ folder where it runs.
-    settings = {"gptq": GPTQConfig, "awq": AWQConfig, "rtn": RTNConfig}[method](
-        bits=bits, group_size=group_size, sym=False, offload_to_disk=False
-    )
-    dtype = _working_dtype(config.dtype)
+    kind = {"gptq": GPTQConfig, "awq": AWQConfig, "rtn": RTNConfig}[method]
+    settings = kind(bits=bits, group_size=group_size, sym=False, offload_to_disk=False)
+    # On a CPU, "auto" means bfloat16. That would coarsen a float16 model's embeddings, and is
+    # far slower than float32 without its own instructions, which Colab's CPUs lack.
+    bfloat16_suits = config.dtype != torch.float16 and torch.cpu._is_avx512_bf16_supported()
+    dtype = "auto" if torch.cuda.is_available() or bfloat16_suits else torch.float32
     model = GPTQModel.load(folder, settings, dtype=dtype, trust_remote_code=trust_remote_code)
     layers = config.get_text_config().num_hidden_layers
     model.layer_callback = lambda layer_idx, **_: print(f"\n[{layer_idx + 1}/{layers}]")
@@ -53,26 +56,15 @@ def quantize_and_save(
     AwqTorchLinear.SUPPORTS_DTYPES.append(torch.float32)  # It only packs here; it never runs.
     # The plain torch kernels pack the same bytes as the others, and need no compiler.
     model.quantize(samples, backend=BACKEND.TORCH_AWQ if method == "awq" else BACKEND.TORCH)
-    _save(model, Path(folder), Path(out), config.dtype)
 
-
-def _working_dtype(source_dtype: Any) -> Any:
-    # On a CPU, "auto" means bfloat16. That would coarsen a float16 model's embeddings, and is
-    # far slower than float32 without its own instructions, which Colab's CPUs lack.
-    bfloat16_suits = source_dtype != torch.float16 and torch.cpu._is_avx512_bf16_supported()
-    return "auto" if torch.cuda.is_available() or bfloat16_suits else torch.float32
-
-
-def _save(model: Any, source: Path, out: Path, source_dtype: Any) -> None:
     # What stays unpacked (embeddings, norms) goes back to 16 bits, which the kernels need.
-    dtype = torch.float16 if source_dtype == torch.float16 else torch.bfloat16
+    model.model.config.dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     for parameter in model.model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    model.model.config.dtype = dtype
-    model.save(str(out))
+        parameter.data = parameter.data.to(model.model.config.dtype)
+    model.save(out)
     # gptqmodel switches sampling on in this file; the user's settings should not change.
-    if (source / "generation_config.json").exists():
-        shutil.copyfile(source / "generation_config.json", out / "generation_config.json")
+    if (own := Path(folder, "generation_config.json")).exists():
+        shutil.copyfile(own, Path(out, own.name))
 
 
 def spread_windows(ids: list[int], tokens: int) -> list[list[int]]:
@@ -83,23 +75,3 @@ def spread_windows(ids: list[int], tokens: int) -> list[list[int]]:
     count = min(tokens // WINDOW, available)
     starts = [i * available // count * WINDOW for i in range(count)]
     return [ids[start : start + WINDOW] for start in starts]
-
-
-def best_clip(awq: Any, weight: Any, inputs: Any) -> Any:
-    """AWQ's search for where to clip each group of weights, without the library's slow loop.
-
-    The library multiplies every candidate by every token, which is most of its time on a CPU.
-    But a weight error `e` costs `e @ H @ e`, where `H = X.T @ X` sums up all the tokens once.
-    """
-    size = awq.qcfg.group_size
-    groups = weight.reshape(len(weight), -1, size)
-    x = inputs.reshape(-1, groups.shape[1], size).to(weight.device, torch.float32)
-    hessians = torch.einsum("tgi,tgj->gij", x, x)
-    largest = groups.abs().amax(-1, keepdim=True)
-    limits = torch.stack([largest * (1 - step / 20) for step in range(10)])
-    costs = []
-    for limit in limits:
-        rounded = awq.pseudo_quantize_tensor(groups.clamp(-limit, limit))[0]
-        error = (rounded - groups).float()
-        costs.append((torch.einsum("rgi,gij->rgj", error, hessians) * error).sum(-1, keepdim=True))
-    return limits.gather(0, torch.stack(costs).argmin(0, keepdim=True))[0]

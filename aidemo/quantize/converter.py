@@ -10,13 +10,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from aidemo.files.checks.folder import read_folder
+from aidemo.files.folder import read_folder
+from aidemo.runtime.patches import patch
 
 
-def convert(converter: str, arguments: list[str], trust_remote_code: bool) -> None:
-    if not trust_remote_code:
+def convert(argv: list[str], trust: bool) -> None:
+    if not trust:
         _forbid_repository_code()
-    sys.argv = [converter, *arguments]
+    sys.argv, converter = argv, argv[0]
     sys.path[:1] = [str(Path(converter).parent), str(Path(converter).with_name("gguf-py"))]
     text_model = import_module("conversion.base").TextModel
     _wrap(text_model, "get_vocab_base_pre", _recognise_despite_added_tokens)
@@ -26,12 +27,7 @@ def convert(converter: str, arguments: list[str], trust_remote_code: bool) -> No
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Send calls of `owner.name` to `wrapper`, which gets the original as its first argument."""
-    if not (original := getattr(owner, name, None)):  # plain assignment would do nothing, silently
-        raise ImportError(
-            f"aidemo must change {owner.__name__}.{name}, which this version no longer has. "
-            "Upgrade aidemo, or go back to an earlier transformers or llama-cpp-python."
-        )
-    setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
+    original: Any = patch(owner, name, lambda *args, **options: wrapper(original, *args, **options))
 
 
 def _forbid_repository_code() -> None:
@@ -42,9 +38,8 @@ def _forbid_repository_code() -> None:
         return load(*arguments, **options | {"trust_remote_code": False})
 
     def refuse(*arguments: Any, **options: Any) -> NoReturn:
-        raise PermissionError(
-            "This model needs its own Python code. Read it, then pass trust_remote_code=True."
-        )
+        fix = "Read it, then pass trust_remote_code=True."
+        raise PermissionError(f"This model needs its own Python code. {fix}")
 
     _wrap(AutoTokenizer, "from_pretrained", load_built_in)
     # Every other route to a repository's code, in this folder or on the hub, ends here.

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from aidemo.files.checks.folder import read_folder
-from aidemo.files.checks.packed import declared_quantization, packed_format
-from aidemo.files.checks.tokenizer import check_tokenizer
-from aidemo.files.checks.weights import check_adapter, check_weights, is_adapter
+from aidemo.checks import check_damage
+from aidemo.checks.packing import packed_format
+from aidemo.checks.tokenizer import check_tokenizer
+from aidemo.checks.weights import check_adapter, check_weights, is_adapter
+from aidemo.files.folder import read_folder
 
 _START_OVER = "Quantizing twice adds the errors up: start from the original model."
 
@@ -14,27 +15,17 @@ _START_OVER = "Quantizing twice adds the errors up: start from the original mode
 def read_config(path: Path) -> dict[str, Any]:
     """The language model's settings, or an error that says why `path` cannot be quantized."""
     if path.is_file() or not (path / "config.json").exists() and any(path.glob("*.gguf")):
-        raise ValueError(
-            f"{path.name} is not a transformers model. Give the folder or repository that has "
-            f"config.json and the safetensors weights. A GGUF is usually already quantized. "
-            f"{_START_OVER}"
-        )
+        fix = "Give the folder or repository that has config.json and the safetensors weights."
+        raise ValueError(f"{path.name} is not a transformers model. {fix} {_START_OVER}")
     folder = read_folder(path)
-    if declared_quantization(folder) or packed_format(folder):
+    if folder.quantization or packed_format(folder):
         raise ValueError(f"{path} is already quantized. {_START_OVER}")
     # transformers would fill missing weights with random numbers, and we would quantize those.
     findings = [check_adapter(folder)] if is_adapter(folder) else list(check_weights(folder))
     findings += [each for each in check_tokenizer(folder) if each.file not in folder.names]
-    for finding in [*folder.damaged, *findings]:
+    for finding in [*check_damage(folder), *findings]:
         if finding.severity == "error":
             raise ValueError(f"{path / finding.file}: {finding.message}\nFix: {finding.fix}")
     if not folder.config:
         raise ValueError(f"{path} has no config.json. `aidemo repair` takes one from its base.")
     return folder.text_config
-
-
-def model_name(folder: Path) -> str:
-    """A name for people. The hub's cache keeps a model in models--owner--name/snapshots/hash."""
-    folder = folder.absolute()
-    in_hub_cache = folder.parent.name == "snapshots"
-    return folder.parents[1].name.split("--")[-1] if in_hub_cache else folder.resolve().name

@@ -1,7 +1,7 @@
 import pytest
 
 import aidemo
-from aidemo.chat.local import Job
+from aidemo.chat.engines.local import Job
 
 
 @pytest.fixture

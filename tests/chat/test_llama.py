@@ -13,9 +13,9 @@ import pytest
 
 import aidemo.chat
 from aidemo.chat import ChatSession, Handler, NonFiniteLogitsError, SchemaError, ask_many, shelf
-from aidemo.chat.llama_loop import Loop
-from aidemo.chat.llama_sampler import Sampler
-from aidemo.chat.local import Job
+from aidemo.chat.engines.llama.loop import Loop
+from aidemo.chat.engines.llama.sampler import Sampler
+from aidemo.chat.engines.local import Job
 from tests.chat.tiny import load_tiny, write_tiny
 
 

@@ -15,7 +15,6 @@ from aidemo.chat import (
     ask_many,
     connect,
 )
-from aidemo.chat.connection import base_url
 from tests.chat.scripted import chunk, refusal, says, scripted_server
 from tests.chat.serving import free_port, listening, local_server, ollama
 
@@ -160,7 +159,7 @@ def test_redirect_is_not_followed(mock):
 
 @pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/ ", "/v1/chat/completions"])
 def test_url_as_people_paste_it(tail):
-    assert base_url(f"http://127.0.0.1:8000{tail}") == "http://127.0.0.1:8000/v1"
+    assert connect(f"http://127.0.0.1:8000{tail}", "m").url == "http://127.0.0.1:8000/v1"
 
 
 @pytest.mark.parametrize(
@@ -168,7 +167,7 @@ def test_url_as_people_paste_it(tail):
 )
 def test_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(ValueError, match="URL") as caught:
-        base_url(url)
+        connect(url, "m")
     assert "secret" not in str(caught.value)
 
 

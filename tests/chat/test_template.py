@@ -10,12 +10,12 @@ from jinja2.sandbox import SecurityError
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from aidemo.chat import ChatSession, TemplateError
-from aidemo.chat.llama import read_vocabulary
+from aidemo.chat.engines.llama import read_vocabulary
+from aidemo.chat.engines.prompter import Prompter, Vocabulary, is_reasoning_token, render
+from aidemo.chat.filters import open_tag
 from aidemo.chat.sampling import Sampling
-from aidemo.chat.template import Prompter, Vocabulary, is_reasoning_token, render
-from aidemo.chat.text import open_tag
 from aidemo.chat.turn import Turn
-from aidemo.machine.source import llama_source
+from aidemo.hub.llama_source import llama_source
 from tests.chat.tiny import TEMPLATE, load_tiny, write_tiny
 
 CHAT = [

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from aidemo.chat.filters import REASONING_TAGS, LoopDetector
 from aidemo.chat.sampling import Sampling
-from aidemo.chat.text import REASONING_TAGS, LoopDetector
 from aidemo.chat.turn import Turn
 
 

@@ -17,7 +17,7 @@ from tests.chat.tiny import load_tiny, write_tiny
 PRELUDE = """
 import multiprocessing, sys, threading
 from aidemo.chat import ChatSession, Handler, ask_many
-from aidemo.chat.llama_loop import Loop
+from aidemo.chat.engines.llama.loop import Loop
 from tests.chat.tiny import load_tiny
 """
 CLOSING = """

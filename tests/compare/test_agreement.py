@@ -9,9 +9,9 @@ import pytest
 import aidemo
 from aidemo.compare import compare
 from aidemo.compare.tokens import tokenize
-from aidemo.files.texts import evaluation_text
-from aidemo.machine.paths import DATA
-from aidemo.quantize.gguf import make_gguf
+from aidemo.files.corpus import evaluation_text
+from aidemo.machine.platforms import DATA
+from aidemo.quantize.to_gguf import make_gguf
 from tests.conftest import SMALL
 
 pytestmark = pytest.mark.slow

@@ -14,10 +14,10 @@ import pytest
 
 import aidemo
 from aidemo.compare import Comparison, Difference, Result, compare, run
-from aidemo.compare.report import short_labels
+from aidemo.compare.comparison import short_labels
+from aidemo.files.corpus import evaluation_text
 from aidemo.files.gguf import read_header
-from aidemo.files.texts import evaluation_text
-from aidemo.quantize.report import describe
+from aidemo.quantize.summary import describe
 
 SHORT = {"window": 32, "max_tokens": 64, "repeats": 0}
 

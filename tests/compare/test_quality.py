@@ -3,8 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from aidemo.compare.quality import Quality, standard_error
-from aidemo.compare.report import Difference
+from aidemo.compare.quality import Quality, Scores, scores, standard_error
 
 
 def test_scores_of_a_case_worked_by_hand():
@@ -47,7 +46,7 @@ def test_a_differences_error_is_calibrated_and_leaves_out_what_the_text_gives_to
     for _ in range(500):
         text = 3 + related_scores(random, 4)
         a, b = (Quality(*[list(text + 0.1 * related_scores(random, 4))] * 3) for _ in range(2))
-        found = Difference.of("a", "b", a, b, 4)
+        found = Scores(**scores(a, 4, minus=b))
         held.append(
             [
                 abs(found.kl) < 2 * found.kl_se,

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from aidemo.files.texts import MAX_BYTES, calibration_text, evaluation_text
+from aidemo.files.corpus import MAX_BYTES, calibration_text, evaluation_text
 
 CHINESE = r"[\u4e00-\u9fff]"
 

@@ -9,7 +9,7 @@ from aidemo.compare.tokens import (
     tokenize,
     without_padding,
 )
-from aidemo.machine.source import llama_source
+from aidemo.hub.llama_source import llama_source
 
 
 def test_padding_rows_and_the_converters_spelling_are_no_difference():

@@ -5,9 +5,10 @@ import json
 import pytest
 
 import aidemo
-from aidemo.course.choosing import Choice, check_usable, check_weights, own_model
-from aidemo.files.names import parse
-from tests.files.hub import running_hub
+from aidemo.course.choosing import Choice, check_usable, own_model
+from aidemo.course.setup import Lesson
+from aidemo.hub.names import parse
+from tests.hub.loopback import running_hub
 from tests.quantize.tiny import edit_json, linked
 
 
@@ -66,7 +67,9 @@ def test_a_model_that_no_lesson_could_use_is_refused(small_folder, tmp_path):
     with pytest.raises(ValueError, match="not a GGUF type"):
         check_usable(f"{folder}:Q9_BOGUS")
     with pytest.raises(ValueError, match="has no qkv_proj.weight"):
-        check_weights(str(folder), ("qkv_proj.weight",))
+        Lesson("smol", "", str(folder), None, None, "en", {}, folder).require_weights(
+            "qkv_proj.weight"
+        )
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": None}))
     with pytest.raises(ValueError, match="no chat template"):

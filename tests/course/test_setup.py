@@ -11,10 +11,10 @@ import aidemo
 from aidemo.course import setup as module
 from aidemo.machine import wheels
 from aidemo.machine.facts import describe
-from aidemo.machine.probe import Engine
-from aidemo.machine.recipes import cpu_recipe
+from aidemo.machine.install.recipes import cpu_recipe
+from aidemo.machine.probe import EngineState
 from tests.conftest import SMALL
-from tests.files.hub import running_hub
+from tests.hub.loopback import running_hub
 from tests.machine.samples import machine, real_wheel
 from tools import bundle, lessons
 from tools.setup_cell import BOOTSTRAP
@@ -23,7 +23,7 @@ SMOL, GRANITE = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-
 QWEN, SMALL_QWEN = "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"
 GGUF = {"m-q8_0.gguf": b"GGUF", "m-q4_k_m.gguf": b"GGUF"}
 ORIGINAL = {"config.json": b"{}", "model.safetensors": b"weights"}
-GPU = machine("colab-t4", engine=Engine("0.3.38", gpus=("Tesla T4",)))
+GPU = machine("colab-t4", engine=EngineState("0.3.38", gpus=("Tesla T4",)))
 
 
 @pytest.fixture
@@ -41,7 +41,9 @@ def installed(monkeypatch, hub):
     for name in ("AIDEMO_PRESET", "AIDEMO_BUILD"):
         monkeypatch.setenv(name, "")
     names = []
-    monkeypatch.setattr(module, "describe", lambda: machine("linux-cpu", engine=Engine("0.3.38")))
+    monkeypatch.setattr(
+        module, "describe", lambda: machine("linux-cpu", engine=EngineState("0.3.38"))
+    )
     monkeypatch.setattr(module.packages, "versions", dict)
     monkeypatch.setattr(
         module.packages, "install", lambda wanted, _: names.extend(w.name for w in wanted)
@@ -134,7 +136,7 @@ def test_setup_starts_no_cuda_compile(installed, monkeypatch, capsys):
     plans = []
     monkeypatch.setattr(module, "describe", lambda: machine("autodl-4090"))
     monkeypatch.setattr(module, "carry_out", plans.append)
-    monkeypatch.setattr(module, "probe", lambda: Engine("0.3.38"))
+    monkeypatch.setattr(module, "probe", lambda: EngineState("0.3.38"))
     assert aidemo.setup().preset == "smol"
     assert "cu124" in str(plans[0]) and "GGML_CUDA" not in str(plans[0])
     assert "The GPU is not in use" in capsys.readouterr().out

@@ -1,1 +1,1 @@
-from tests.files.checks.conftest import folder  # noqa: F401
+from tests.checks.conftest import folder  # noqa: F401

@@ -12,9 +12,9 @@ from aidemo.cli import app
 from aidemo.doctor import Finding, Report, diagnose
 from aidemo.doctor.environment import check_machine
 from aidemo.machine.facts import describe
-from aidemo.machine.probe import Engine
+from aidemo.machine.probe import EngineState
 from aidemo.machine.resources import GIB, Gpu
-from tests.files.checks.models import cut
+from tests.checks.models import cut
 
 
 def test_json_exit_status_and_a_fix_that_can_be_pasted(folder, small_folder, monkeypatch):
@@ -51,11 +51,11 @@ def test_environment(monkeypatch):
     assert [f.file for f in report.findings if f.severity == "error"] == ["AIDEMO_HUB"]
     machine = replace(describe(), memory_bytes=8 * GIB, disk_bytes=8 * GIB, gpus=())
     assert list(check_machine(machine)) == []
-    t4, cpu_only = Gpu("T4", (7, 5), GIB, GIB), Engine(machine.engine.version)
+    t4, cpu_only = Gpu("T4", (7, 5), GIB, GIB), EngineState(machine.engine.version)
     for change, words in [
         ({"gpus": (t4,), "engine": cpu_only}, "T4 stays idle"),
-        ({"engine": Engine()}, "not installed"),
-        ({"engine": Engine("0.2.0")}, "aidemo needs"),
+        ({"engine": EngineState()}, "not installed"),
+        ({"engine": EngineState("0.2.0")}, "aidemo needs"),
         ({"disk_bytes": 0}, "full disk"),
     ]:
         (finding,) = check_machine(replace(machine, **change))
@@ -79,7 +79,7 @@ def test_a_type_stands_for_the_converted_file(folder, small_gguf, tmp_path, monk
         out.parent.mkdir(exist_ok=True)
         out.symlink_to(small_gguf)
 
-    monkeypatch.setattr("aidemo.quantize.gguf.make_gguf", make_gguf)
+    monkeypatch.setattr("aidemo.quantize.to_gguf.make_gguf", make_gguf)
     cut(made := aidemo.fetch(f"{folder}:Q8_0"), 5_000_000)
     (finding,) = diagnose(f"{folder}:q8_0").findings
     assert finding.file == made.name and "cut short" in finding.message

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from aidemo.doctor import diagnose, repair
-from tests.files.checks.models import (
+from tests.checks.models import (
     LLAMA_3,
     add_token,
     copy,

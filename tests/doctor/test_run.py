@@ -8,11 +8,11 @@ import shutil
 import pytest
 
 import aidemo
-from aidemo.doctor import diagnose, probe, repair, verdict
-from aidemo.doctor.base import chat_facts
+from aidemo.doctor import diagnose, observe, repair, verdict
+from aidemo.doctor.against_base import chat_facts
 from aidemo.doctor.verdict import Observed, judge
 from aidemo.files.gguf import read_header
-from tests.files.checks.models import copy, edit
+from tests.checks.models import copy, edit
 
 # As written for transformers 4: a buffer that __init__ computes, and that is not saved.
 OLD_CODE = """
@@ -29,11 +29,11 @@ class OldForCausalLM(LlamaForCausalLM):
 
 @pytest.fixture
 def short_replies(monkeypatch):
-    monkeypatch.setattr(probe, "REPLY_TOKENS", 8)
+    monkeypatch.setattr(observe, "REPLY_TOKENS", 8)
 
 
 def run(path, **options):
-    *_, seen = probe.observe(path, **options)
+    *_, seen = observe.observe(path, **options)
     return seen, list(judge(seen, path, chat_facts(path)))
 
 
@@ -110,7 +110,7 @@ def test_repository_code_runs_only_on_request(folder, monkeypatch, tmp_path):
     (folder / "modeling_old.py").write_text(OLD_CODE)
     edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_old.OldForCausalLM"})
     assert "--trust-remote-code" in diagnose(folder, run=True).findings[-1].fix
-    seen, findings = run(folder, trust_remote_code=True)
+    seen, findings = run(folder, trust=True)
     assert seen.unset_buffers == ["model.norm.gain"] and "never filled" in findings[0].message
 
 
@@ -122,7 +122,7 @@ def test_turn_that_does_not_stop(folder, short_replies):
 
 def test_tokenizer_class_that_loses_text(folder):
     edit(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer")
-    seen = next(seen for seen in probe.observe(folder) if seen.round_trips)
+    seen = next(seen for seen in observe.observe(folder) if seen.round_trips)
     assert "The tokenizer turns 'The quick brown" in next(judge(seen, folder, None)).message
 
 

@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from aidemo.files.bits import read_contents
-from aidemo.quantize.report import describe
-from tests.files.checks.models import copy, edit, layout, pack, write_weights
+from aidemo.quantize.summary import describe
+from tests.checks.models import copy, edit, layout, pack, write_weights
 
 
 def test_both_formats_count_the_same_weights(small_folder, small_gguf):

@@ -8,9 +8,9 @@ import gguf
 import llama_cpp
 import pytest
 
+from aidemo.cli.inspect import as_text, overview
 from aidemo.files.gguf import TENSOR_TYPES, GgufError, read_header, read_model, shards
-from aidemo.files.overview import as_text, overview
-from aidemo.machine.source import llama_source
+from aidemo.hub.llama_source import llama_source
 from tests.files.tiny import write_gguf
 
 

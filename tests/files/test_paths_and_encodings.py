@@ -9,11 +9,11 @@ import pytest
 from typer.testing import CliRunner
 
 import aidemo
+from aidemo.checks import check_files
 from aidemo.cli import app
 from aidemo.doctor import diagnose
-from aidemo.files.checks import check_files
 from aidemo.files.gguf import read_header, read_model, shards
-from aidemo.quantize.report import describe
+from aidemo.quantize.summary import describe
 from tests.files.tiny import write_gguf
 
 

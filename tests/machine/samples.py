@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from aidemo.machine.facts import read_machine
-from aidemo.machine.paths import DATA
+from aidemo.machine.platforms import DATA
 
 
 def machine(name, **changes):

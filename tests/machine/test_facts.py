@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from aidemo.machine import extras, paths, platforms, resources, toolkits
+from aidemo.machine import extras, platforms, resources, toolkits
 from aidemo.machine.extras import Requirement
 from aidemo.machine.probe import probe
 from aidemo.machine.resources import GIB, MIB
@@ -109,7 +109,7 @@ def test_platforms(monkeypatch, tmp_path):
     monkeypatch.setattr(platforms, "AUTODL_TURBO", tmp_path / "turbo")
     assert (platforms.platform_name(), platforms.github_proxy()) == ("local", {})
     monkeypatch.setenv("AutoDLContainerUUID", "x")
-    assert paths.home().parent == platforms.AUTODL_DATA
+    assert platforms.home().parent == platforms.AUTODL_DATA
     proxy = {"no_proxy": "a,b", "http_proxy": "http://p:1", "https_proxy": "http://p:2"}
     assert platforms.github_proxy() == proxy
     monkeypatch.setenv("COLAB_RELEASE_TAG", "x")
@@ -184,5 +184,5 @@ def test_nested_extras_are_expanded_and_aidemo_is_never_named():
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     extras.require("notebook")
     monkeypatch.setattr(extras, "installed_version", lambda name: None)
-    with pytest.raises(ImportError, match=r"missing: .*openai.*aidemo.setup\('server'\)"):
+    with pytest.raises(ImportError, match=r"missing: .*openai.*\n.*aidemo.setup\('server'\)"):
         extras.require("server")

@@ -14,12 +14,12 @@ from typer.testing import CliRunner
 
 from aidemo.cli import app
 from aidemo.cli.machine import _architectures
-from aidemo.machine import facts, failures, plan, resources, steps, wheels
-from aidemo.machine.install import carry_out, plan_here
-from aidemo.machine.plan import Options, Plan, Route, make_plan
-from aidemo.machine.probe import Engine, probe
-from aidemo.machine.recipes import cpu_recipe
-from aidemo.machine.steps import InstallError, Step
+from aidemo.machine import facts, failures, resources, wheels
+from aidemo.machine.install import carry_out, plan, plan_here, steps
+from aidemo.machine.install.plan import InstallPlan, Options, Route, make_plan
+from aidemo.machine.install.recipes import cpu_recipe
+from aidemo.machine.install.steps import InstallError, Step
+from aidemo.machine.probe import EngineState, probe
 from tests.machine.samples import WAITS, machine, real_wheel, tiny_wheel
 
 
@@ -75,7 +75,7 @@ def test_a_trickling_download_is_given_up(index, tmp_path, monkeypatch):
 
 
 def test_a_lesson_stays_on_the_cpu_when_the_cuda_wheel_is_out_of_reach(index, tmp_path, capsys):
-    described = machine("colab-t4", engine=Engine("0.3.38"), cache=str(tmp_path))
+    described = machine("colab-t4", engine=EngineState("0.3.38"), cache=str(tmp_path))
     carry_out(make_plan(described, Options(compile_cuda=False)))
     assert "official cu130 wheel failed" in capsys.readouterr().out
 
@@ -88,7 +88,7 @@ def test_a_wheel_that_does_not_work_is_never_installed(tmp_path):
     routes = tuple(Route("", str(wheel)) for wheel in (crashing, cut, *others))
     causes = "(?s)another CPU.*Is the file whole.*other.* is not a wheel.*0.2.0.* is not a wheel"
     with pytest.raises(InstallError, match=causes):
-        carry_out(Plan(routes))
+        carry_out(InstallPlan(routes))
     assert not (tmp_path / "home/logs").exists()  # pip never ran
 
 
@@ -97,7 +97,7 @@ def test_a_wheel_with_instructions_that_this_cpu_lacks_is_refused(tmp_path, monk
         pytest.skip("this build uses no AVX2")
     monkeypatch.setattr(resources, "cpu_features", lambda: ("avx", "sse2"))
     with pytest.raises(InstallError, match="needs .*AVX2.*which this CPU lacks"):
-        carry_out(Plan((Route("", str(real_wheel(tmp_path))),)))
+        carry_out(InstallPlan((Route("", str(real_wheel(tmp_path))),)))
     assert not (tmp_path / "home/logs").exists()  # pip never ran
 
 
@@ -129,9 +129,11 @@ def test_a_built_wheel_is_kept_even_if_it_cannot_be_verified(tmp_path):
     wheel = tiny_wheel(wheels.wheel_folder() / recipe.key, "raise ImportError")
     assert wheels.kept_wheels() == []
     with pytest.raises(InstallError, match="no CUDA backend"):
-        carry_out(Plan((Route("", str(wheel.parent), recipe=replace(recipe, cuda=(13, 0))),)))
+        carry_out(
+            InstallPlan((Route("", str(wheel.parent), recipe=replace(recipe, cuda=(13, 0))),))
+        )
     with pytest.raises(InstallError, match="does not fit"):
-        carry_out(Plan((Route("", str(wheel.parent), recipe=recipe),)))
+        carry_out(InstallPlan((Route("", str(wheel.parent), recipe=recipe),)))
     assert wheels.kept_wheels() == [wheels.Kept(str(wheel), recipe)]
 
 
@@ -190,7 +192,7 @@ def test_an_unknown_failure_quotes_its_first_error():
 
 def test_a_full_gpu_is_no_reason_to_reinstall():
     with pytest.raises(InstallError, match="memory is full"):
-        plan_here(machine("colab-t4", engine=Engine("0.3.38", failures.GPU_FULL)), Options())
+        plan_here(machine("colab-t4", engine=EngineState("0.3.38", failures.GPU_FULL)), Options())
 
 
 def test_spellings_of_an_architecture():

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from aidemo.machine import conda
+from aidemo.machine import toolkits
 from aidemo.machine.facts import read_machine
 from aidemo.machine.install import plan_here
-from aidemo.machine.plan import Options, make_plan, slow_start
-from aidemo.machine.probe import Engine
+from aidemo.machine.install.plan import Options, make_plan, slow_start
+from aidemo.machine.install.steps import InstallError
+from aidemo.machine.probe import EngineState
 from aidemo.machine.resources import GIB, Gpu
-from aidemo.machine.steps import InstallError
 from aidemo.machine.wheels import Kept
 from tests.machine.samples import machine
 
-CPU_ONLY = Engine("0.3.38", features="CPU : AVX2 = 1 |")
-OFFLOADS = Engine("0.3.38", gpus=("Tesla T4",), features="CUDA : ARCHS = 750 |")
+CPU_ONLY = EngineState("0.3.38", features="CPU : AVX2 = 1 |")
+OFFLOADS = EngineState("0.3.38", gpus=("Tesla T4",), features="CUDA : ARCHS = 750 |")
 V100 = Gpu("Tesla V100", (7, 0), 16 * GIB, 16 * GIB)
 T4, RTX4090 = machine("colab-t4").gpus[0], machine("autodl-4090").gpus[0]
 
@@ -66,7 +66,7 @@ def test_official_wheel_first_then_a_compile(name, tag, compiled, jobs):
         ("colab-t4", CPU_ONLY, True),
         ("colab-t4", replace(OFFLOADS, version="0.2.90"), True),
         ("linux-cpu", CPU_ONLY, False),
-        ("linux-cpu", Engine("0.3.38", problem="crashed"), True),
+        ("linux-cpu", EngineState("0.3.38", problem="crashed"), True),
     ],
 )
 def test_nothing_to_do_only_when_the_install_fits(name, engine, needs_work):
@@ -244,7 +244,10 @@ def test_under_an_old_conda_the_official_cuda_wheel_gives_way_to_its_cure():
 
 def test_a_sound_cuda_wheel_is_not_replaced_for_condas_fault():
     with pytest.raises(InstallError, match="conda install"):
-        plan_here(machine("autodl-4090", engine=Engine("0.3.38", conda.too_old())), Options())
+        plan_here(
+            machine("autodl-4090", engine=EngineState("0.3.38", toolkits.conda_too_old())),
+            Options(),
+        )
 
 
 @pytest.mark.parametrize(

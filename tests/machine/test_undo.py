@@ -11,7 +11,7 @@ from tools import lessons
 
 INSTALL = """
 import sys
-from aidemo.machine import packages
+from aidemo.machine.install import packages
 from aidemo.machine.extras import Requirement
 from tests.machine.samples import machine
 packages.install([Requirement(sys.argv[1])], machine("linux-cpu"))

@@ -10,9 +10,9 @@ import pytest
 
 import aidemo
 from aidemo.files.atomic import building
-from aidemo.files.texts import evaluation_text
-from aidemo.quantize import converter, gguf
-from aidemo.quantize.child import run_step
+from aidemo.files.corpus import evaluation_text
+from aidemo.quantize import converter, to_gguf
+from aidemo.runtime.child import run_step
 from tests.conftest import SMALL
 from tests.quantize.tiny import random_gguf
 
@@ -28,7 +28,7 @@ def convert_fine_tune(tokenizer, folder):
     config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **shape)
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    path = gguf.make_gguf(folder, folder / "out.gguf", "F16")
+    path = to_gguf.make_gguf(folder, folder / "out.gguf", "F16")
     with closing(llama_cpp.Llama(str(path), vocab_only=True, verbose=False)) as llm:
         return llm.tokenize(TEXT.encode(), add_bos=False)
 
@@ -93,7 +93,7 @@ def test_a_disk_without_room_is_named(tmp_path):
         try:
             with building(tmp_path / "out.gguf") as out:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-                run_step(gguf._quantize, lambda done: None, source=source, out=out, quant="Q8_0")
+                run_step(to_gguf._quantize, lambda done: None, source=source, out=out, quant="Q8_0")
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [source]

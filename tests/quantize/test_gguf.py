@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from aidemo.files.gguf import read_header
-from aidemo.quantize import gguf, quantize
-from aidemo.quantize.report import describe
+from aidemo.quantize import quantize, to_gguf
+from aidemo.quantize.summary import describe
 from tests.quantize.tiny import edit_json, random_gguf
 
 
@@ -39,13 +39,13 @@ def test_the_command_makes_a_file_that_plain_llama_opens(one_layer, tmp_path):
 def test_every_type_is_either_made_or_really_needs_an_importance_matrix(wide, tmp_path):
     prefix = "LLAMA_FTYPE_MOSTLY_"
     known = {name.removeprefix(prefix) for name in dir(llama_cpp) if name.startswith(prefix)}
-    for quant in sorted(known - set(gguf.FLOAT_TYPES)):
+    for quant in sorted(known - set(to_gguf.FLOAT_TYPES)):
         out = tmp_path / f"{quant}.gguf"
-        if quant not in gguf.TYPES:
+        if quant not in to_gguf.TYPES:
             with pytest.raises(RuntimeError):
-                gguf._quantize(str(wide), str(out), quant)
+                to_gguf._quantize(str(wide), str(out), quant)
             continue
-        gguf._quantize(str(wide), str(out), quant)
+        to_gguf._quantize(str(wide), str(out), quant)
         assert read_header(out).metadata["general.file_type"] == getattr(llama_cpp, prefix + quant)
         model = llama_cpp.llama_model_load_from_file(
             bytes(out), llama_cpp.llama_model_default_params()
@@ -57,7 +57,7 @@ def test_every_type_is_either_made_or_really_needs_an_importance_matrix(wide, tm
 def test_the_report_warns_only_when_the_name_misleads(wide, tmp_path):
     reports = []
     for source in (wide, random_gguf(tmp_path / "narrow.gguf", 96)):
-        gguf._quantize(str(source), str(tmp_path / "out.gguf"), "Q4_K_M")
+        to_gguf._quantize(str(source), str(tmp_path / "out.gguf"), "Q4_K_M")
         reports.append(describe(tmp_path / "out.gguf", "Q4_K_M"))
     assert (reports[0].types[0].type, reports[0].note) == ("Q4_K", "")
     assert reports[1].note.startswith("Only 0% of the weights are Q4_K")
@@ -74,7 +74,7 @@ def test_an_interrupted_conversion_leaves_nothing(one_layer, tmp_path, monkeypat
 
         yield show
 
-    monkeypatch.setattr(gguf, "progress_bar", ctrl_c_while_writing)
+    monkeypatch.setattr(to_gguf, "progress_bar", ctrl_c_while_writing)
     with pytest.raises(KeyboardInterrupt):
         quantize(one_layer, "Q8_0", tmp_path / "out.gguf")
     assert not any(tmp_path.iterdir())
@@ -107,5 +107,5 @@ def test_repository_code_runs_only_when_asked(small_folder, tmp_path, monkeypatc
     edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Own", None]})
     # The stand-in lacks GLM's special tokens, so the converter stops soon after the tokenizer.
     with pytest.raises(RuntimeError):
-        gguf.make_gguf(folder, tmp_path / "out.gguf", "F16", trust_remote_code=trusted)
+        to_gguf.make_gguf(folder, tmp_path / "out.gguf", "F16", trust_remote_code=trusted)
     assert marker.exists() == trusted

@@ -12,8 +12,9 @@ import pytest
 import aidemo
 from aidemo.compare import compare
 from aidemo.course import made
-from aidemo.quantize import packed, quantize
-from aidemo.quantize.packed import WINDOW, quiet_gptqmodel
+from aidemo.quantize import quantize
+from aidemo.quantize.packed import WINDOW
+from aidemo.runtime.patches import best_clip, patch, quiet_gptqmodel
 from tests.quantize.tiny import edit_json, first_layer
 
 WITHOUT_AIDEMO = """
@@ -42,7 +43,9 @@ def lesson():
 def test_our_clipping_search_chooses_what_the_librarys_does():
     import torch
 
-    from aidemo.quantize.calibrated import AWQConfig, AWQProcessor, best_clip
+    with quiet_gptqmodel():
+        from gptqmodel import AWQConfig
+        from gptqmodel.looper.awq_processor import AWQProcessor
 
     awq = AWQProcessor.__new__(AWQProcessor)
     awq.qcfg = AWQConfig(group_size=32, sym=False, offload_to_disk=False)
@@ -55,8 +58,8 @@ def test_our_clipping_search_chooses_what_the_librarys_does():
 
 
 def test_a_patch_whose_target_is_gone_fails():
-    with pytest.raises(ImportError, match="no SimpleNamespace.renamed"):
-        packed.patch(SimpleNamespace, "renamed", None)
+    with pytest.raises(ImportError, match="SimpleNamespace.renamed, which this version no longer"):
+        patch(SimpleNamespace, "renamed", None)
 
 
 @pytest.mark.parametrize(("method", "form"), [("gptq", "gptq"), ("awq", "gemm")])
@@ -140,11 +143,14 @@ def test_bits_group_size_and_calibration_text_can_be_chosen(one_layer, tmp_path,
 @pytest.mark.slow
 def test_awq_on_a_cpu_without_bfloat16(one_layer, tmp_path, monkeypatch):
     from aidemo.quantize import calibrated
-    from aidemo.quantize.report import describe
+    from aidemo.quantize.summary import describe
 
-    monkeypatch.setattr(calibrated.torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    library_search = calibrated.AWQProcessor._compute_best_clip
-    monkeypatch.setattr(calibrated.AWQProcessor, "_compute_best_clip", library_search)  # Put back.
+    with quiet_gptqmodel():
+        from gptqmodel.looper.awq_processor import AWQProcessor
+
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+    library_search = AWQProcessor._compute_best_clip
+    monkeypatch.setattr(AWQProcessor, "_compute_best_clip", library_search)  # Put back.
     monkeypatch.chdir(tmp_path)
     text = " ".join(map(str, range(200)))
     calibrated.quantize_and_save(

@@ -8,9 +8,9 @@ import pytest
 import aidemo.quantize
 from aidemo.compare import compare
 from aidemo.quantize import quantize
-from aidemo.quantize.gguf import gguf_type
 from aidemo.quantize.packed import GROUP_SIZES, plan_packing
 from aidemo.quantize.source import read_config
+from aidemo.quantize.to_gguf import gguf_type
 from tests.quantize.tiny import edit_json
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from tests.files.checks.models import model_files
+from tests.checks.models import model_files
 
 
 def first_layer(source, out):

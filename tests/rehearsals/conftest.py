@@ -1,7 +1,7 @@
 import pytest
 
-from aidemo.machine.source import llama_source
-from tests.files.hub import running_hub
+from aidemo.hub.llama_source import llama_source
+from tests.hub.loopback import running_hub
 from tests.rehearsals import qwen
 
 

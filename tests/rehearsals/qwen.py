@@ -10,8 +10,8 @@ import shutil
 import numpy as np
 
 from aidemo.files.gguf import read_header
-from aidemo.machine.source import llama_source
-from aidemo.quantize.gguf import make_gguf
+from aidemo.hub.llama_source import llama_source
+from aidemo.quantize.to_gguf import make_gguf
 
 ORDINARY_TOKENS, PADDED_ROWS, GROUP = 151_643, 151_936, 128
 CONTROL = (

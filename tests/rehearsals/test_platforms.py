@@ -15,7 +15,7 @@ import pytest
 
 from aidemo.machine import wheels
 from aidemo.machine.facts import describe
-from aidemo.machine.recipes import cpu_recipe
+from aidemo.machine.install.recipes import cpu_recipe
 from tests.machine.samples import WAITS, real_wheel
 from tools import bundle
 from tools.programs import micromamba

@@ -1,0 +1,103 @@
+"""The one decoding loop for llama.cpp: a chat, a chat with drafts, or many prompts at once.
+
+Each step gives the model every token that it has not read yet, and samples what comes next.
+A long prompt, one new token, a guessed draft and sixteen replies side by side differ only in
+which rows are in the batch.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import llama_cpp as lib
+
+from ..local import Job
+from .draft import Drafter
+from .sampler import Sampler
+
+
+@dataclass(eq=False)
+class Slot:
+    """A job and the sequence of the KV cache in which it runs."""
+
+    job: Job
+    sequence: int = 0
+    sampler: Sampler | None = None
+    drafter: Drafter | None = None
+
+
+Row = tuple[Slot, int, int]  # whose token it is, its position, and the token
+
+
+class Loop:
+    def __init__(self, ctx: Any) -> None:
+        self.ctx = ctx
+        self.memory = lib.llama_get_memory(ctx)
+        self._capacity = lib.llama_n_batch(ctx)
+        self._batch = lib.llama_batch_init(self._capacity, 0, 1)
+        weakref.finalize(self, lib.llama_batch_free, self._batch)
+
+    def step(self, slots: list[Slot]) -> None:
+        rows: list[Row] = []
+        guesses = []
+        for slot in slots:
+            job, guess = slot.job, []
+            if slot.drafter and len(job.tokens) > job.prompt_tokens:
+                guess = slot.drafter.guess(job.tokens, room=job.limit - len(job.tokens) - 1)
+            unread = job.tokens[job.read :] + guess
+            rows += [(slot, position, token) for position, token in enumerate(unread, job.read)]
+            if guess:
+                guesses.append((slot, len(job.tokens), len(guess)))
+        for start in range(0, len(rows), self._capacity):
+            batch = rows[start : start + self._capacity]
+            self._decode(batch)
+            self._sample(batch)
+        for slot, known, guessed in guesses:
+            assert slot.drafter
+            slot.drafter.learn(guessed, accepted=slot.job.read - known)
+            if not self.cut(slot.sequence, slot.job.read):
+                slot.job.read, slot.drafter = 0, None
+
+    def length(self, sequence: int) -> int:
+        return lib.llama_memory_seq_pos_max(self.memory, sequence) + 1
+
+    def cut(self, sequence: int, length: int) -> bool:
+        """Keep only the first `length` tokens. A cache that cannot is emptied, giving False.
+
+        Recurrent models refuse, and a sliding-window cache may have lost the tokens needed.
+        """
+        if self.length(sequence) == length:
+            return True
+        if (
+            lib.llama_memory_seq_pos_min(self.memory, sequence) == 0
+            and lib.llama_memory_seq_rm(self.memory, sequence, length, -1)
+            and self.length(sequence) == length
+        ):
+            return True
+        lib.llama_memory_seq_rm(self.memory, sequence, -1, -1)
+        return False
+
+    def _decode(self, rows: list[Row]) -> None:
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for index, (slot, position, token) in enumerate(rows):
+            batch.token[index] = token
+            batch.pos[index] = position
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = slot.sequence
+            batch.logits[index] = position >= len(slot.job.tokens) - 1
+        if code := lib.llama_decode(self.ctx, batch):
+            raise RuntimeError(
+                f"llama.cpp could not run the model (llama_decode returned {code}). Memory is "
+                "the usual cause: load it with a smaller n_ctx or fewer n_gpu_layers."
+            )
+
+    def _sample(self, rows: list[Row]) -> None:
+        for index, (slot, position, token) in enumerate(rows):
+            job = slot.job
+            # A guessed row counts only if the model has just chosen that very token itself.
+            # So drafts change neither the distribution nor the random numbers of a seed.
+            if position == job.read < len(job.tokens) and job.tokens[position] == token:
+                job.read += 1
+                if slot.sampler and job.running and job.read == len(job.tokens):
+                    job.add(slot.sampler.sample(self.ctx, index))

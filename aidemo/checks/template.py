@@ -1,0 +1,242 @@
+"""Checks that a chat template exists, belongs to this tokenizer, and ends turns with a stop token.
+
+The template is tried on a short chat in the sandbox, and judged by what it writes after a reply.
+"""
+
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from aidemo.chat.engines.prompter import render
+from aidemo.chat.errors import TemplateError
+from aidemo.checks import tokenizer
+from aidemo.checks.finding import Finding, Severity, repair_fix
+from aidemo.files.folder import Folder, table
+from aidemo.hub.sources import origin
+from aidemo.wording import some
+
+MARKER = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|</?(?:start|end)_of_turn>|\[/?INST\]")
+# Only a model that was trained to chat stops at one of these. Each has the token that opens a turn.
+TURN_ENDS = {
+    "<|im_end|>": "<|im_start|>",
+    "<|eot_id|>": "<|start_header_id|>",
+    "<end_of_turn>": "<start_of_turn>",
+}
+REPLY, FOLLOW_UP = "First reply", "Second question"
+CHAT = [
+    {"role": "user", "content": "First question"},
+    {"role": "assistant", "content": REPLY},
+    {"role": "user", "content": FOLLOW_UP},
+]
+SYSTEM = {"role": "system", "content": "First instruction"}
+# Qwen publishes its base models with a template whose end token does not stop them.
+QWEN_BASE = re.compile(r"(Qwen/)?Qwen[\d.]*(-Coder|-Math)?-[\d.]+B(-A[\d.]+B)?(-Base)?", re.I)
+
+
+@dataclass(frozen=True)
+class ChatFacts:
+    """What the check needs, whether it came from a folder or from a GGUF header."""
+
+    name: str
+    template: str
+    template_file: str
+    bos: str
+    eos: str  # what the tokenizer calls the end
+    stops: set[str]  # what really stops generation
+    stops_file: str
+    control: dict[str, int]
+    vocabulary: Container[str] | None  # the other tokens; None if they could not be read
+    fix: str
+
+    @property
+    def named_for_chat(self) -> bool:
+        return bool(re.search(r"instruct|chat|-it\b", self.name, re.IGNORECASE))
+
+    @property
+    def unstopped_severity(self) -> Severity:
+        """Only the name tells Qwen's base model from a fine-tune of it that never stops."""
+        return "info" if QWEN_BASE.fullmatch(self.name) else "warning"
+
+
+def folder_template(folder: Folder) -> tuple[str, str]:
+    """The template that transformers would use, and the file that holds it."""
+    file = "chat_template.jinja"
+    if file in folder.names and file not in folder.damaged:
+        return file, (folder.path / file).read_text(encoding="utf-8", errors="replace")
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        template = folder.json.get(file, {}).get("chat_template")
+        if isinstance(template, list):  # several, each with a name
+            named = {str(table(t).get("name")): table(t).get("template") for t in template}
+            template = named.get("default")
+        if template:
+            return file, str(template)
+    return "chat_template.jinja", ""
+
+
+def stop_ids(folder: Folder) -> tuple[str, list[int]]:
+    """The ids at which `generate` stops, and their file. The tokenizer has no say in it."""
+    file = "generation_config.json" if "generation_config.json" in folder.json else "config.json"
+    ids = folder.json.get(file, {}).get("eos_token_id")
+    if ids is None and file == "config.json":
+        ids = folder.text_config.get("eos_token_id")
+    return file, [n for n in (ids if isinstance(ids, list) else [ids]) if isinstance(n, int)]
+
+
+def folder_facts(folder: Folder) -> ChatFacts:
+    (template_file, template), (stops_file, ids) = folder_template(folder), stop_ids(folder)
+    control, published = tokenizer.added_tokens(folder), origin(folder.path / "config.json")
+    return ChatFacts(
+        name=published.repo if published else folder.path.absolute().name,
+        template=template,
+        template_file=template_file,
+        bos=tokenizer.named_token(folder, "bos_token"),
+        eos=tokenizer.named_token(folder, "eos_token"),
+        stops={text for text, id_ in control.items() if id_ in ids},
+        stops_file=stops_file,
+        control=control,
+        vocabulary=tokenizer.ordinary_tokens(folder) or None,
+        fix=repair_fix(folder.path),
+    )
+
+
+def check_template(facts: ChatFacts) -> Iterator[Finding]:
+    if fault := template_fault(facts):
+        yield fault
+        return
+    if ending := unstopped_ending(facts):
+        yield _never_stops(facts, ending)
+    try:
+        if _dropped(facts, [SYSTEM, *CHAT]):
+            message = "The chat template drops a system prompt without an error."
+            fix = "Put it at the start of the first question, as aidemo.ChatSession does."
+            yield Finding("warning", facts.template_file, message, fix)
+    except TemplateError as error:
+        if not _is_refusal(error):
+            yield _unusable(facts, error)
+
+
+def template_fault(facts: ChatFacts) -> Finding | None:
+    """Why the template cannot be used with this tokenizer."""
+    if not facts.template:
+        return _missing(facts)
+    try:
+        if lost := _dropped(facts, CHAT):
+            message = f"The chat template leaves out text that the {' and the '.join(lost)} wrote."
+            if not needs_parts(facts):
+                return Finding("error", facts.template_file, message, facts.fix)
+            message += " It reads only lists of parts, so plain text from a runtime is lost."
+            fix = 'Give content as [{"type": "text", "text": ...}], as aidemo.ChatSession does.'
+            return Finding("warning", facts.template_file, message, fix)
+        between, last = _after_reply(facts)
+    except TemplateError as error:
+        return _unusable(facts, error)
+    return _foreign(facts, between, last)
+
+
+def unstopped_ending(facts: ChatFacts) -> str:
+    """The token that ends a faultless template's turns, if generation does not stop there."""
+    between, last = _after_reply(facts)
+    # Some templates end only the final reply, and some let the next speaker's token do it.
+    endings = [text for text in between + last[:1] if text in facts.control]
+    return endings[0] if endings and not facts.stops & set(endings) else ""
+
+
+def needs_parts(facts: ChatFacts) -> bool:
+    """Whether it shows a message only as a list of parts, as templates for pictures often do."""
+    parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
+    try:
+        if not _dropped(facts, CHAT):
+            return False
+        return all(message["content"] in _render(facts, parts) for message in CHAT)
+    except TemplateError:
+        return False
+
+
+def _render(facts: ChatFacts, messages: list[Any]) -> str:
+    asks = messages[-1]["role"] == "user"
+    tokens = {"bos_token": facts.bos, "eos_token": facts.eos}
+    return render(facts.template, messages, add_generation_prompt=asks, **tokens)
+
+
+def _dropped(facts: ChatFacts, messages: list[dict[str, str]]) -> list[str]:
+    """The roles of the messages whose text does not reach the prompt."""
+    prompt = _render(facts, messages)
+    return sorted({message["role"] for message in messages if message["content"] not in prompt})
+
+
+def _after_reply(facts: ChatFacts) -> tuple[list[str], list[str]]:
+    """The markers after a reply: up to the next question, and when the chat ends there."""
+    between = _render(facts, CHAT).partition(REPLY)[2].partition(FOLLOW_UP)[0]
+    try:
+        last = _render(facts, CHAT[:2]).partition(REPLY)[2]
+    except TemplateError as error:
+        if not _is_refusal(error):  # a template may insist that the user speaks last
+            raise
+        last = ""
+    return _markers(facts, between), _markers(facts, last)
+
+
+def _markers(facts: ChatFacts, text: str) -> list[str]:
+    control = {token for token in facts.control if token in text and len(token.strip()) > 2}
+    return sorted(control | set(MARKER.findall(text)), key=lambda t: (text.index(t), -len(t)))
+
+
+def _missing(facts: ChatFacts) -> Finding:
+    cause = "Without one, a runtime refuses to chat or guesses a format, and the model rambles."
+    if turn_end := sorted(({facts.eos} | facts.stops) & set(TURN_ENDS)):
+        message = f"There is no chat template, yet it stops at {turn_end[0]} as a chat model does."
+        return Finding("error", facts.template_file, f"{message} {cause}", facts.fix)
+    if facts.named_for_chat:
+        message = "There is no chat template. Unsure: only its name says that it is a chat model."
+        return Finding("warning", facts.template_file, f"{message} {cause}", facts.fix)
+    message = "There is no chat template. That is right for a base model, which continues text."
+    fix = "If it was trained to chat, pass that format: aidemo.ChatSession(llm, template=...)"
+    return Finding("info", facts.template_file, message, fix)
+
+
+def _is_refusal(error: TemplateError) -> bool:
+    """Whether it called raise_exception or missed some input. Any other failure is a fault."""
+    return type(error.__cause__) in (jinja2.TemplateError, jinja2.UndefinedError, TypeError)
+
+
+def _unusable(facts: ChatFacts, error: TemplateError) -> Finding:
+    cause = error.__cause__ or error
+    if not _is_refusal(error):
+        message = f"The chat template is broken, or was cut short: {cause}"
+        return Finding("error", facts.template_file, message, facts.fix)
+    message = f"The chat template was not checked, because it refuses a plain chat ({cause}). "
+    message += "Unsure: it may expect tools, pictures or sound."
+    return Finding("info", facts.template_file, message, "")
+
+
+def _foreign(facts: ChatFacts, between: list[str], last: list[str]) -> Finding | None:
+    if facts.vocabulary is None:
+        return None
+    known = [m for m in between + last[:1] if m in facts.control or m in facts.vocabulary]
+    unknown = [marker for marker in between if marker not in known]
+    evidence = f"The chat template writes {some(unknown)}, for which this tokenizer has no token"
+    cause = "The template is another model's, so replies ramble or repeat the question."
+    if unknown and not known:
+        return Finding("error", facts.template_file, f"{evidence}. {cause}", facts.fix)
+    # Healthy templates do spell roles out as plain text, so that alone proves nothing.
+    opener = TURN_ENDS.get(facts.eos, "")
+    if unknown and opener in facts.control and opener not in between:
+        message = f"{evidence}, and never the tokenizer's own {opener}. Unsure: {cause}"
+        return Finding("warning", facts.template_file, message, facts.fix)
+    return None
+
+
+def _never_stops(facts: ChatFacts, ending: str) -> Finding:
+    id_ = facts.control[ending]
+    message = (
+        f"The chat template ends a turn with {ending} (id {id_}), but that is not a stop token. "
+        "The model answers, and then goes on for ever."
+    )
+    fix = f"Add {id_} to the stop tokens, eos_token_id, or run:\n{facts.fix}"
+    if ending == facts.eos or facts.named_for_chat:
+        return Finding("error", facts.stops_file, message, fix)
+    message += " Unsure: this is harmless in a base model that merely carries a template."
+    return Finding(facts.unstopped_severity, facts.stops_file, message, fix)

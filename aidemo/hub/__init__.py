@@ -1,0 +1,1 @@
+"""Model names, downloads, and the store of what was downloaded or converted."""

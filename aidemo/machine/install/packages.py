@@ -1,0 +1,138 @@
+"""Install Python packages while changing as little of the platform's own as possible."""
+
+import importlib
+import json
+import os
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+from aidemo.machine.extras import ENGINE, Requirement, canonical, distributions, unmet
+from aidemo.machine.facts import Machine
+from aidemo.machine.install.steps import ConflictError, InstallError, Step, run
+from aidemo.machine.install.undo import undone_if_harmful
+
+CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
+ENOUGH_FOR_GPTQMODEL = (Requirement("numpy", ">=2.1"), Requirement("protobuf", ">=4"))
+LAST_CUDA12_TORCH = "torch<2.11"  # from 2.11, the torch that pip finds needs a CUDA 13 driver
+# Once one of these is replaced on disk, the copy in memory fails in obscure ways.
+_FRAGILE = {"llama_cpp", "numpy", "torch", "transformers"}
+
+
+def versions() -> dict[str, str]:
+    return {name: package.version for name, package in distributions().items()}
+
+
+def newest_cuda(machine: Machine) -> int | None:
+    """The newest CUDA major version that this machine can run. None sets no limit."""
+    if machine.driver is None:
+        # AutoDL's no-GPU mode hides the driver. The image's libraries say what it will run.
+        return max(machine.cuda_runtimes, default=None)
+    too_old_for_13 = any(gpu.architecture < 75 for gpu in machine.gpus)
+    return min(machine.driver[0], 12) if too_old_for_13 else machine.driver[0]
+
+
+def attempts(wanted: list[Requirement], have: dict[str, str], cuda: int | None) -> list[list[str]]:
+    """The limits to give pip, gentlest first. Under a limit, pip looks for older releases
+    (of gptqmodel, above all) that accept what is here."""
+
+    def keep(*names: str) -> list[str]:
+        return [
+            f"{name}=={have[name]}"
+            for name in names
+            if name in have and all(w.accepts(have[name]) for w in wanted if w.name == name)
+        ]
+
+    if not any(each.name == "torch" for each in wanted):
+        ladder = [keep("torch", "numpy", "ipywidgets"), keep("torch", "ipywidgets")]
+    else:
+        # These two are compiled against one torch, so they must move with it.
+        other_torch: list[str] = [name for name in ("torchvision", "torchaudio") if name in have]
+        other_torch += [LAST_CUDA12_TORCH] if cuda and cuda < 13 else []
+        choices = [keep("torch")] if keep("torch") else []
+        if "torch" not in have or cuda != 11:  # no torch that pip finds runs on a CUDA 11 driver
+            choices.append(other_torch)
+        others = (keep("numpy", "ipywidgets"), keep("ipywidgets"))
+        ladder = [torch + rest for torch in choices for rest in others]
+    return [limits for index, limits in enumerate(ladder) if limits not in ladder[:index]]
+
+
+def install(wanted: list[Requirement], machine: Machine) -> None:
+    """Install what is missing. pip is never given the engine, which it would compile."""
+    wanted = [each for each in wanted if each.name != ENGINE]
+    missing = unmet(wanted)
+    if not missing:
+        return
+    names, have = ", ".join(each.name for each in missing), versions()
+    links = cpu_torch_links(wanted, have, machine)
+    chosen = without_needless(_resolve(names, wanted, links, machine), have)
+    pins = [f"{name}=={version}" for name, version in chosen.items()]
+    with undone_if_harmful(list(chosen)):
+        run(Step(f"Installing {len(pins)} packages", ("install", "--no-deps", *links, *pins)))
+    importlib.invalidate_caches()
+
+
+def _resolve(
+    names: str, wanted: list[Requirement], links: list[str], machine: Machine
+) -> dict[str, str]:
+    """The packages that pip would add or replace, with their versions. Nothing changes yet."""
+    title, cuda, conflict = f"Choosing versions of {names}", newest_cuda(machine), ""
+    for limits in attempts(wanted, versions(), cuda):
+        with tempfile.TemporaryDirectory() as scratch:
+            report = Path(scratch, "report.json")
+            options = ("--dry-run", "--report", str(report), *links)
+            try:
+                run(Step(title, ("install", *options, *map(str, wanted), *limits)))
+            except ConflictError as error:  # a dropped connection is no reason to replace torch
+                conflict, title = str(error), "Trying again, with fewer packages held back"
+                continue
+            found = [each["metadata"] for each in json.loads(report.read_bytes())["install"]]
+        return {canonical(fields["name"]): fields["version"] for fields in found}
+    if cuda and cuda < 13 and any(each.name == "torch" for each in wanted):
+        conflict += f"\nThis machine runs CUDA {cuda}, and no torch for that fits these packages. "
+        conflict += "torch was left alone. Use an image or a driver with CUDA 13."
+    raise InstallError(conflict.strip())
+
+
+def without_needless(chosen: dict[str, str], have: dict[str, str]) -> dict[str, str]:
+    """gptqmodel asks for the newest of everything. These three would harm other packages."""
+    # It uses torchao only for FP4, and a torchao that is newer than torch breaks transformers.
+    needless = {"torchao"}
+    if "gptqmodel" in chosen or "gptqmodel" in have:
+        needless |= {r.name for r in ENOUGH_FOR_GPTQMODEL if r.accepts(have.get(r.name))}
+    return {name: version for name, version in chosen.items() if name not in needless}
+
+
+def cpu_torch_links(wanted: list[Requirement], have: dict[str, str], machine: Machine) -> list[str]:
+    """pip's options for the torch without CUDA, which is gigabytes smaller, if its index answers.
+
+    pip prefers 2.8.0+cpu to 2.8.0, and looks there for no other package.
+    """
+    index = os.environ.get("AIDEMO_TORCH_INDEX", "").strip().rstrip("/") or CPU_TORCH_INDEX
+    # AutoDL's no-GPU mode is for preparing a machine that will have a GPU again.
+    no_gpu = machine.is_linux and not machine.gpus and machine.platform != "autodl"
+    compiled = [each for each in unmet(wanted) if each.name in ("torch", "torchvision")]
+    if index == "none" or not (no_gpu and compiled and have.get("torch", "+cpu").endswith("+cpu")):
+        return []
+    try:
+        urlopen(Request(f"{index}/torch/", headers={"User-Agent": "aidemo"}), timeout=5).close()
+    except OSError:
+        return []
+    return ["--find-links", f"{index}/torch/", "--find-links", f"{index}/torchvision/"]
+
+
+def check_restart(before: dict[str, str]) -> None:
+    """Say so if this process has imported a package that has since been replaced."""
+    after = versions()
+    changed = [name for name, version in before.items() if after.get(name) != version]
+    files = [file for name in changed if name in after for file in metadata.files(name) or []]
+    modules = {file.parts[0].removesuffix(".py") for file in files}
+    # Python loads private hooks, such as setuptools' _distutils_hack, whenever it starts.
+    stale = sorted(name for name in modules & sys.modules.keys() if not name.startswith("_"))
+    message = f"Restart the kernel, then run all cells again: {', '.join(stale)} changed on disk."
+    if _FRAGILE.intersection(stale):
+        raise RuntimeError(message)
+    if stale:
+        print(f"If a later cell fails: {message}")
