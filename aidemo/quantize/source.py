@@ -16,7 +16,8 @@ def read_config(path: Path) -> dict[str, Any]:
     """The language model's settings, or an error that says why `path` cannot be quantized."""
     if path.is_file() or not (path / "config.json").exists() and any(path.glob("*.gguf")):
         fix = "Give the folder or repository that has config.json and the safetensors weights."
-        raise ValueError(f"{path.name} is not a transformers model. {fix} {_START_OVER}")
+        cause = f"{path.name} is not a transformers model, and a GGUF is usually already quantized."
+        raise ValueError(f"{cause} {fix} {_START_OVER}")
     folder = read_folder(path)
     if folder.quantization or packed_format(folder):
         raise ValueError(f"{path} is already quantized. {_START_OVER}")

@@ -1,5 +1,6 @@
 """llama.cpp and transformers behind one small face: token ids in, logits out."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,8 @@ class TransformersLogits:
         import transformers
 
         self.model, self.cache = model, None
+        recent = "cache" in inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if recent else "past_key_values"
         self.name = f"transformers {transformers.__version__}, {model.dtype}".replace("torch.", "")
         self.on_gpu = model.device.type != "cpu"
         self.device = f"CPU, threads: {torch.get_num_threads()}"
@@ -60,12 +63,12 @@ class TransformersLogits:
     def read(self, ids: list[int], keep: int = 1) -> np.ndarray:
         import torch
 
-        inputs = {"past_key_values": self.cache, "use_cache": True, "logits_to_keep": keep}
+        inputs = {self._cache_name: self.cache, "use_cache": True, "logits_to_keep": keep}
         if keep == len(ids):
             del inputs["logits_to_keep"]  # which a repository's own code may not take
         with torch.inference_mode():
             output = self.model(torch.tensor([ids], device=self.model.device), **inputs)
-        self.cache = getattr(output, "past_key_values", None)
+        self.cache = getattr(output, self._cache_name, None)
         # Copying to the CPU also waits for a GPU to finish, so timings are true.
         return output.logits[0, -keep:].float().cpu().numpy()
 

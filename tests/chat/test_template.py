@@ -10,6 +10,7 @@ from jinja2.sandbox import SecurityError
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from aidemo.chat import ChatSession, TemplateError
+from aidemo.chat.engines import sandbox
 from aidemo.chat.engines.llama import read_vocabulary
 from aidemo.chat.engines.prompter import Prompter, Vocabulary, is_reasoning_token, render
 from aidemo.chat.filters import open_tag
@@ -244,3 +245,16 @@ def test_a_model_without_a_template_needs_one(tmp_path):
 def test_a_chosen_chat_format_is_not_ignored(tmp_path, chosen):
     with pytest.raises(TemplateError, match=chosen):
         ChatSession(load_tiny(write_tiny(tmp_path / "tiny.gguf"), chat_format=chosen))
+
+
+def test_the_time_to_compile_is_not_charged_to_a_template(monkeypatch):
+    now, compile_it = [0], sandbox.Sandbox.metered
+
+    def slowly(self, source):
+        now[0] += 60
+        return compile_it(self, source)
+
+    monkeypatch.setattr(sandbox.Sandbox, "metered", slowly)
+    monkeypatch.setattr(sandbox, "monotonic", lambda: now[0])
+    monkeypatch.setattr(sandbox, "thread_time", lambda: now[0])
+    assert render("{{ messages[0].content }}, slowly", [{"content": "Hi"}]) == "Hi, slowly"

@@ -44,7 +44,9 @@ def render(template: str, messages: list[Message], **variables: Any) -> str:
     variables = {"add_generation_prompt": True, "tools": None, **variables}
     budget.set(Budget(messages))
     try:
-        return _compiled(template).render(messages=messages, **variables)
+        program = _compiled(template)
+        budget.set(Budget(messages))  # anew: a large, sound template takes seconds to compile
+        return program.render(messages=messages, **variables)
     except Exception as error:  # a template is a program, and can fail in any way
         fix = "Fix the messages, or pass another with template=."
         raise TemplateError(f"The chat template failed: {str(error).rstrip('.')}. {fix}") from error
