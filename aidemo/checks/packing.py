@@ -101,7 +101,7 @@ def check_packed(folder: Folder) -> Iterator[Finding]:
         )
         if packed in PACKAGES:
             package, others = PACKAGES[packed]
-            message += f" Once declared, it is read by transformers with {package}, and {others}."
+            message += f" Once declared, it is read by {others}, or transformers with {package}."
         fix = f"Copy quantization_config from the quantizer's output into {quote(folder.path)}."
         if inferred:
             fix = f'Add "quantization_config": {json.dumps(inferred)}, or run:\n'

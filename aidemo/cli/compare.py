@@ -5,9 +5,6 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Context, Option
 
-from aidemo.files.atomic import building, refuse_to_replace
-from aidemo.machine.extras import require
-
 
 def compare(
     context: Context,
@@ -28,6 +25,8 @@ def compare(
     from rich.console import Console
 
     import aidemo.compare
+    from aidemo.files.atomic import building, refuse_to_replace
+    from aidemo.machine.extras import require
 
     if plot:  # Found out now, not after minutes of measuring.
         plot = plot.expanduser()
