@@ -91,6 +91,12 @@ def test_the_gentlest_attempt_comes_first():
     assert packages.attempts(WANTED, {"torch": "2.0.0+cu118"}, 11) == []
 
 
+def test_torch_may_upgrade_setuptools_but_not_past_pkg_resources():
+    """A new environment of Python 3.11 has 65.5, and losing a module would undo the install."""
+    assert all("setuptools<82" in x for x in packages.attempts(WANTED, {"setuptools": "65.5"}, 13))
+    assert packages.attempts(WANTED, {"setuptools": "84.0"}, 13) == [[]]
+
+
 def test_which_cuda_a_machine_runs():
     v100 = replace(machine("colab-t4").gpus[0], capability=(7, 0))
     assert packages.newest_cuda(machine("colab-t4", gpus=(v100,))) == 12

@@ -16,6 +16,7 @@ from aidemo.machine.install.undo import undone_if_harmful
 
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 ENOUGH_FOR_GPTQMODEL = (Requirement("numpy", ">=2.1"), Requirement("protobuf", ">=4"))
+WITH_PKG_RESOURCES = Requirement("setuptools", "<82")  # which older packages still import
 LAST_CUDA12_TORCH = "torch<2.11"  # from 2.11, the torch that pip finds needs a CUDA 13 driver
 # Once one of these is replaced on disk, the copy in memory fails in obscure ways.
 _FRAGILE = {"llama_cpp", "numpy", "torch", "transformers"}
@@ -56,7 +57,8 @@ def attempts(wanted: list[Requirement], have: dict[str, str], cuda: int | None) 
             choices.append(other_torch)
         others = (keep("numpy", "ipywidgets"), keep("ipywidgets"))
         ladder = [torch + rest for torch in choices for rest in others]
-    return [limits for index, limits in enumerate(ladder) if limits not in ladder[:index]]
+    always = [str(WITH_PKG_RESOURCES)] if WITH_PKG_RESOURCES.accepts(have.get("setuptools")) else []
+    return [limits + always for n, limits in enumerate(ladder) if limits not in ladder[:n]]
 
 
 def install(wanted: list[Requirement], machine: Machine) -> None:
