@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from aidemo.files.folder import model_root, read_folder
+from aidemo.files.folder import model_root
 from aidemo.files.gguf import read_model
 from aidemo.hub import download, names
 
@@ -62,14 +62,14 @@ def own_model(model: str, role: str) -> Choice:
 def check_usable(model: str) -> None:
     """Download the learner's model, and refuse one that no lesson could use. Needs no PyTorch."""
     from aidemo.checks.template import folder_template
-    from aidemo.quantize.source import read_config
+    from aidemo.quantize.source import read_source
     from aidemo.quantize.to_gguf import gguf_type
 
     path = download.locate(name := names.parse(model), check_type=gguf_type)
     if path.is_dir():
         gguf_type(name.quant or CHAT_TYPE)
-        read_config(path)  # refuses what is damaged, or quantized already
-        template = folder_template(read_folder(path))[1]
+        folder = read_source(path)  # refuses what is damaged, or quantized already
+        template = folder_template(folder)[1]
     else:
         template = read_model(path).metadata.get("tokenizer.chat_template", "")
     if not template:

@@ -13,7 +13,7 @@ from aidemo.hub.sources import model_name
 from aidemo.machine.platforms import home
 from aidemo.quantize import quantize
 from aidemo.quantize.packed import plan_packing
-from aidemo.quantize.source import read_config
+from aidemo.quantize.source import read_source
 from aidemo.wording import say
 
 # Rough minutes on two CPU cores for each gigabyte of 16-bit weights.
@@ -31,7 +31,7 @@ def made_model(lesson: Lesson, method: str) -> Path:
         with suppress(FileNotFoundError, PermissionError):  # Not every hub has it.
             return locate(parse(published))
     source = locate(parse(lesson.source_model))
-    plan = plan_packing(read_config(source), method)
+    plan = plan_packing(read_source(source).text_config, method)
     # The place changes with anything that the result depends on, such as retrained weights.
     text = calibration_text() if plan.calibration_tokens else ""
     recipe = conversions.digest((conversions.place(source).name, plan, text))

@@ -11,7 +11,7 @@ from aidemo.files.corpus import calibration_text
 from aidemo.hub.download import locate
 from aidemo.hub.names import parse
 from aidemo.quantize.packed import BITS, make_packed, plan_packing
-from aidemo.quantize.source import read_config
+from aidemo.quantize.source import read_source
 from aidemo.quantize.summary import Summary, describe
 from aidemo.quantize.to_gguf import gguf_type, make_gguf
 
@@ -48,7 +48,7 @@ def quantize(
     check_output(out, packed, overwrite)
 
     folder = locate(parse(model))
-    config = read_config(folder)
+    config = read_source(folder).text_config
     if folder.resolve().is_relative_to(out.resolve()):
         raise ValueError(f"{out} holds the source model. Choose another place for the output.")
     plan = plan_packing(config, to, bits, group_size, calibration_tokens) if packed else None

@@ -1,19 +1,18 @@
 """Check that a folder is something to quantize, before any slow work starts."""
 
 from pathlib import Path
-from typing import Any
 
 from aidemo.checks import check_damage
 from aidemo.checks.packing import packed_format
 from aidemo.checks.tokenizer import check_tokenizer
 from aidemo.checks.weights import check_adapter, check_weights, is_adapter
-from aidemo.files.folder import read_folder
+from aidemo.files.folder import Folder, read_folder
 
 _START_OVER = "Quantizing twice adds the errors up: start from the original model."
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The language model's settings, or an error that says why `path` cannot be quantized."""
+def read_source(path: Path) -> Folder:
+    """The model's folder, or an error that says why `path` cannot be quantized."""
     if path.is_file() or not (path / "config.json").exists() and any(path.glob("*.gguf")):
         fix = "Give the folder or repository that has config.json and the safetensors weights."
         cause = f"{path.name} is not a transformers model, and a GGUF is usually already quantized."
@@ -29,4 +28,4 @@ def read_config(path: Path) -> dict[str, Any]:
             raise ValueError(f"{path / finding.file}: {finding.message}\nFix: {finding.fix}")
     if not folder.config:
         raise ValueError(f"{path} has no config.json. `aidemo repair` takes one from its base.")
-    return folder.text_config
+    return folder

@@ -12,7 +12,7 @@ from aidemo.machine.engine import import_llama_cpp
 from aidemo.machine.extras import require
 from aidemo.machine.resources import usable_cpus
 from aidemo.quantize.converter import convert
-from aidemo.quantize.source import read_config
+from aidemo.quantize.source import read_source
 from aidemo.runtime.child import progress_bar, run_step
 
 FLOAT_TYPES = ("F32", "F16", "BF16")  # The converter writes these itself.
@@ -42,7 +42,7 @@ def gguf_type(name: str) -> str:
 def make_gguf(folder: Path, out: Path, quant: str, *, trust_remote_code: bool = False) -> Path:
     """Write the transformers model in `folder` as the GGUF file `out`, whole or not at all."""
     quant = gguf_type(quant)
-    read_config(folder)
+    read_source(folder)
     require("transformers")
     converter = llama_source() / "convert_hf_to_gguf.py"
     one_step = quant in FLOAT_TYPES
