@@ -31,8 +31,14 @@ def test_help_imports_only_the_standard_library_and_typer():
         [sys.executable, "-c", PROBE, *COMMANDS], capture_output=True, text=True, check=True
     )
     assert result.stdout.count("Usage:") == len(COMMANDS) + 2
-    light = {*sys.stdlib_module_names, "typer", "click", "pydantic", "aidemo"}
-    assert {name.partition(".")[0] for name in result.stderr.split()} <= light
+    light = {*sys.stdlib_module_names, "typer", "click", "pydantic"}
+    others = [
+        name
+        for name in result.stderr.split()
+        if name.partition(".")[0] not in light and not f"{name}.".startswith("aidemo.cli.")
+    ]
+    header_readers = ["aidemo.files", "aidemo.files.gguf", "aidemo.files.memory"]
+    assert sorted(others) == ["aidemo", *header_readers, "aidemo.wording"]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

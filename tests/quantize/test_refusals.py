@@ -9,7 +9,7 @@ import aidemo.quantize
 from aidemo.compare import compare
 from aidemo.quantize import quantize
 from aidemo.quantize.packed import GROUP_SIZES, plan_packing
-from aidemo.quantize.source import read_config
+from aidemo.quantize.source import read_source
 from aidemo.quantize.to_gguf import gguf_type
 from tests.quantize.tiny import edit_json
 
@@ -69,13 +69,13 @@ def test_a_quantized_folder_is_not_a_source(editable, tmp_path, to):
 def test_missing_weights_are_not_replaced_by_random_ones(editable):
     edit_json(editable / "config.json", num_hidden_layers=31)
     with pytest.raises(ValueError, match="31"):
-        read_config(editable)
+        read_source(editable)
 
 
 def test_an_adapter_must_be_merged_first(tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "a/b"}))
     with pytest.raises(ValueError, match="merge_and_unload"):
-        read_config(tmp_path)
+        read_source(tmp_path)
 
 
 @pytest.mark.parametrize("content", ['{"model_type": "lla', "[]", None])
@@ -84,7 +84,7 @@ def test_a_damaged_config_is_named(editable, content):
     if content:
         (editable / "config.json").write_text(content)
     with pytest.raises(ValueError, match="config.json"):
-        read_config(editable)
+        read_source(editable)
 
 
 def test_nothing_is_overwritten_unasked(small_folder, tmp_path):
