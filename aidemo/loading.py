@@ -90,10 +90,10 @@ def _converted(folder: Path, quant: str, trust_remote_code: bool) -> Path:
     shelf = out.parents[1]
     with one_at_a_time(shelf.with_suffix(".lock")), explained(folder):
         if not out.exists():  # another process may have made it while we waited
-            for killed in shelf.glob("*/.*.gguf.*.partial"):
+            for killed in shelf.glob("[!.]*/.*.gguf.*.partial"):
                 shutil.rmtree(killed, ignore_errors=True)
             make_gguf(folder, out, quant, trust_remote_code=trust_remote_code)
-            if earlier := [file for file in shelf.glob("*/*.gguf") if file.parent != out.parent]:
+            if earlier := [file for file in shelf.glob("[!.]*/*.gguf") if file.parent != out.parent]:
                 taken = size(sum(file.stat().st_size for file in earlier))
                 say(f"Conversions of its earlier files are kept in {shelf}, and take {taken}.")
     return out

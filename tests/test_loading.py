@@ -281,3 +281,17 @@ def test_repository_code_runs_only_on_request(folder, tmp_path, monkeypatch):
     assert not ran.exists()
     assert type(aidemo.load(folder, trust_remote_code=True).model).__name__ == "Model"
     assert ran.exists()
+
+
+def test_another_thread_may_remove_its_scratch_folder_at_any_time(folder, conversions, monkeypatch):
+    shelf = aidemo.fetch(f"{folder}:Q8_0").parents[1]
+    scratch, scandir = shelf / ".source.txt.x.partial", os.scandir
+
+    def vanishing(path):
+        if path == scratch:
+            scratch.rmdir()
+        return scandir(path)
+
+    scratch.mkdir()
+    monkeypatch.setattr(os, "scandir", vanishing)
+    assert aidemo.fetch(f"{folder}:Q4_0").exists()

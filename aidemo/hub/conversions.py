@@ -32,7 +32,8 @@ def place(folder: Path) -> Path:
 
 def find(folder: Path, quant: str) -> Path | None:
     """The conversion of `folder` to this type, if it has been made."""
-    made = [path for path in _shelf(folder).glob("*/*.gguf") if names.with_type([path.name], quant)]
+    finished = _shelf(folder).glob("[!.]*/*.gguf")  # a hidden folder may vanish while it is read
+    made = [path for path in finished if names.with_type([path.name], quant)]
     return next((path for path in made if path.parent == place(folder)), None)
 
 
