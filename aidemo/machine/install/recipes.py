@@ -14,7 +14,6 @@ BYTES_PER_JOB = 5 * GIB // 4  # no compiler process was seen to pass 1 GB
 BUILD_BYTES = 3 * GIB
 
 LEAN_FLAGS = (
-    "-DLLAVA_BUILD=OFF",  # mtmd, the library for images and audio
     # A wheel cannot hold links, so without these two it holds each library six times.
     "-DCMAKE_PLATFORM_NO_VERSIONED_SONAME=ON",
     "-DCMAKE_INSTALL_LIBDIR=llama_cpp/lib",
