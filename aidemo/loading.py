@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from aidemo.files.atomic import one_at_a_time
-from aidemo.files.folder import model_root, read_folder
+from aidemo.files.folder import model_root, read_folder, sees
 from aidemo.files.gguf import shards
 from aidemo.hub import conversions, download, names
 from aidemo.hub.sources import model_name
@@ -81,22 +81,30 @@ def _type_to_make(quant: str) -> str:
 
 
 def _converted(folder: Path, quant: str, trust_remote_code: bool) -> Path:
-    if made := conversions.find(folder, quant):
-        return made
-    from aidemo.quantize.to_gguf import make_gguf
+    out = conversions.find(folder, quant)
+    if out and not _lacks_projector(folder, out):
+        return out
+    from aidemo.quantize.to_gguf import make_gguf, make_projector
 
-    quant = _type_to_make(quant)
-    out = conversions.place(folder) / f"{model_name(folder)}-{quant}.gguf"
+    quant = quant if out else _type_to_make(quant)
+    out = out or conversions.place(folder) / f"{model_name(folder)}-{quant}.gguf"
     shelf = out.parents[1]
     with one_at_a_time(shelf.with_suffix(".lock")), explained(folder):
         if not out.exists():  # another process may have made it while we waited
             for killed in shelf.glob("[!.]*/.*.gguf.*.partial"):
                 shutil.rmtree(killed, ignore_errors=True)
             make_gguf(folder, out, quant, trust_remote_code=trust_remote_code)
-            if earlier := [file for file in shelf.glob("[!.]*/*.gguf") if file.parent != out.parent]:
+            if earlier := [f for f in shelf.glob("[!.]*/*.gguf") if f.parent != out.parent]:
                 taken = size(sum(file.stat().st_size for file in earlier))
                 say(f"Conversions of its earlier files are kept in {shelf}, and take {taken}.")
+        if _lacks_projector(folder, out):
+            projector = out.with_name(conversions.PROJECTOR)
+            make_projector(folder, projector, trust_remote_code=trust_remote_code)
     return out
+
+
+def _lacks_projector(folder: Path, out: Path) -> bool:
+    return sees(folder) and not out.with_name(conversions.PROJECTOR).exists()
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from .engines.connection import connect
 from .errors import ContextOverflowError, NonFiniteLogitsError, SchemaError, TemplateError
 from .handlers import Handler, NotebookHandler, PlainHandler, handle_stream_output
 from .many import ask_many
-from .reply import Piece, Reply
+from .reply import Piece, Reply, ToolCall
 from .session import ChatSession
 
-__all__ = ["ChatSession", "Piece", "Reply", "ask_many", "connect"]
+__all__ = ["ChatSession", "Piece", "Reply", "ToolCall", "ask_many", "connect"]
 __all__ += ["Handler", "NotebookHandler", "PlainHandler", "handle_stream_output"]
 __all__ += ["ContextOverflowError", "NonFiniteLogitsError", "SchemaError", "TemplateError"]

@@ -1,5 +1,16 @@
 """What can go wrong in a turn. Each error is also the built-in that a caller would catch."""
 
+from importlib import import_module
+from typing import Any
+
+
+def library(module: str, who: str, package: str = "") -> Any:
+    """Import what only some turns need, so that a copy of this folder can do without it."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise ImportError(f"{who} a library: pip install {package or module}") from None
+
 
 class ContextOverflowError(ValueError):
     """The message cannot fit the model's context, even with all history left out."""

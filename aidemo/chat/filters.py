@@ -61,7 +61,8 @@ class Until:
     def __init__(self, ends: Sequence[str]) -> None:
         self.ends = ends
         self.held = ""
-        self.rest: str | None = None  # what came after the end, once one was found
+        self.found = ""  # which of the ends it was
+        self.rest: str | None = None  # what came after it, once one was found
 
     def feed(self, piece: str) -> str:
         if not self.ends:
@@ -70,6 +71,7 @@ class Until:
         found = [(text.find(end), len(end)) for end in self.ends if end in text]
         if found:
             start, length = min(found, key=sum)  # the one that is complete first
+            self.found = text[start : start + length]
             self.held, self.rest = "", text[start + length :]
             return text[:start]
         starts = range(max(len(text) - max(map(len, self.ends)), 0), len(text))
@@ -103,7 +105,7 @@ class ReasoningSplitter:
                 answer += text
             if self._part.rest is None:
                 break
-            closing, piece, self._part = self._part.ends[0], self._part.rest, None
+            closing, piece, self._part = self._part.found, self._part.rest, None
             if closing in self._answers:  # it ends the thought and opens the answer
                 piece = closing + piece
         return reasoning, answer

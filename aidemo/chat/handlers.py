@@ -6,13 +6,15 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.util import find_spec
+from itertools import groupby
 from time import perf_counter
 from typing import Any, TextIO
 
-from .reply import Reply, ShownOnce, running_cell
+from .reply import Piece, Reply, ShownOnce, running_cell
 from .turn import ENDING_NOTICES
 
 PAINT_EVERY_S = 0.1
+_NOTE = '<p class="tex2jax_ignore mathjax_ignore"><small><i>{}</i></small></p>'
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -34,6 +36,31 @@ def safe_html(markdown: str) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{_markdown().render(markdown)}</div>'
 
 
+def as_note(piece: Piece) -> str:
+    """A notice, a call or its result, as one short line."""
+    line = " ".join(piece.text[:2000].split())
+    if piece.kind == "notice":
+        return line
+    label = "Call" if piece.kind == "tool_call" else "Result"
+    return f"{label}: {line[:300]}{'...' if len(line) > 300 else ''}"
+
+
+def pieces_html(pieces: list[Piece], streaming: bool = False) -> str:
+    """A reply as a notebook shows it."""
+    page = ""
+    for kind, group in groupby(pieces, lambda piece: piece.kind):
+        if kind == "text":
+            page += safe_html("".join(piece.text for piece in group))
+        elif kind == "reasoning":
+            # Each repaint would shut a fold that the reader opened, so it is held open meanwhile.
+            fold = "details open" if streaming and pieces[-1].kind == kind else "details"
+            thought = safe_html("".join(piece.text for piece in group))
+            page += f"<{fold}><summary>Reasoning</summary>{thought}</details>"
+        else:
+            page += "".join(_NOTE.format(html.escape(as_note(piece))) for piece in group)
+    return page
+
+
 class Handler:
     """Shows nothing. Override the methods for the parts that you want to see."""
 
@@ -45,6 +72,12 @@ class Handler:
 
     def notice(self, message: str) -> None:
         """Something that the user should know, such as that history was left out."""
+
+    def tool_call(self, call: str) -> None:
+        """A call that is about to run, such as "weather(city='Oslo')"."""
+
+    def tool_result(self, result: str) -> None:
+        """What the model is told of that call."""
 
     def finish(self, reply: Reply) -> None:
         """The turn is over, however it ended."""
@@ -73,6 +106,12 @@ class PlainHandler(Handler):
         self._end_line()
         print(f"[{printable(message)}]", file=self._err or sys.stderr, flush=True)
 
+    def tool_call(self, call: str) -> None:
+        self.notice(as_note(Piece("tool_call", call)))
+
+    def tool_result(self, result: str) -> None:
+        self.notice(as_note(Piece("tool_result", result)))
+
     def finish(self, reply: Reply) -> None:
         self._end_line()
         self._thinking = False
@@ -89,31 +128,34 @@ class NotebookHandler(Handler):
         self._clear()
 
     def text(self, piece: str) -> None:
-        self._text.append(piece)
-        self._paint_soon()
+        self._add(Piece("text", piece))
 
     def reasoning(self, piece: str) -> None:
-        self._reasoning.append(piece)
-        self._paint_soon()
+        self._add(Piece("reasoning", piece))
 
     def notice(self, message: str) -> None:
-        self._notices.append(message)
-        self._paint_soon()
+        self._add(Piece("notice", message))
+
+    def tool_call(self, call: str) -> None:
+        self._next_paint = 0.0  # it may run for long
+        self._add(Piece("tool_call", call))
+
+    def tool_result(self, result: str) -> None:
+        self._add(Piece("tool_result", result))
 
     def finish(self, reply: Reply) -> None:
-        if self._text or self._reasoning or self._notices:
+        if self._pieces:
             self._paint()
         reply.streamed_in = running_cell()
         self._clear()
 
     def _clear(self) -> None:
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._notices: list[str] = []
+        self._pieces: list[Piece] = []
         self._output: Any = None
         self._next_paint = 0.0
 
-    def _paint_soon(self) -> None:
+    def _add(self, piece: Piece) -> None:
+        self._pieces.append(piece)
         if (start := perf_counter()) >= self._next_paint:
             first = self._output is None
             self._paint()
@@ -124,14 +166,10 @@ class NotebookHandler(Handler):
     def _paint(self) -> None:
         from IPython.display import display
 
-        text = "".join(self._text)
-        page = safe_html(text)
-        if self._reasoning:
-            thought = safe_html("".join(self._reasoning))
-            page = f"<details><summary>Reasoning</summary>{thought}</details>{page}"
-        page += "".join(f"<p><small><i>{html.escape(n)}</i></small></p>" for n in self._notices)
-        plain = "\n".join([printable(text), *(f"[{notice}]" for notice in self._notices)])
-        bundle = {"text/html": page, "text/plain": plain}
+        said = [piece for piece in self._pieces if piece.kind != "reasoning"]
+        plain = "".join(p.text if p.kind == "text" else f"\n[{as_note(p)}]\n" for p in said)
+        plain = printable(plain.replace("]\n\n[", "]\n[").strip("\n"))
+        bundle = {"text/html": pieces_html(self._pieces), "text/plain": plain}
         if self._output is None:
             self._output = display(bundle, raw=True, display_id=True)
         else:

@@ -1,15 +1,15 @@
 """What a turn gives back: pieces while it runs, and a Reply at the end."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "interrupted", "loop"]
-PieceKind = Literal["text", "reasoning", "notice"]
+PieceKind = Literal["text", "reasoning", "notice", "tool_call", "tool_result"]
 
 
 class Piece(NamedTuple):
-    """Part of the answer, part of the model's reasoning, or a notice for the user."""
+    """Part of the answer or of the reasoning, a notice for the user, or a call or its result."""
 
     kind: PieceKind
     text: str
@@ -32,6 +32,16 @@ class ShownOnce:
 
 
 @dataclass
+class ToolCall:
+    """A call that the model asked for. If it failed, `result` is what the model was told."""
+
+    name: str
+    arguments: dict[str, Any]
+    result: Any = None
+    error: Exception | None = None
+
+
+@dataclass
 class Reply(ShownOnce):
     """One answer and what it cost. A count that a server does not give is None."""
 
@@ -46,6 +56,7 @@ class Reply(ShownOnce):
     tokens_per_s: float | None = None
     data: Any = None
     error: str | None = None  # only ask_many sets this; a ChatSession raises instead
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text

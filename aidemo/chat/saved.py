@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .content.messages import Message, plain_content, plain_messages
 from .sampling import checked_sampling
-from .window import Message, as_text, plain_messages
 
 VERSION = 1
 MOST_BYTES = 256 * 1024**2
@@ -154,7 +154,7 @@ def _from_json(document: Any) -> SavedChat:
             message.update(role=message.pop("from", None), content=message.pop("value"))
     messages = plain_messages(document["messages"])
     others = {key: value for key, value in document.items() if key not in _OUR_KEYS}
-    if system := as_text(others.get("system")):
+    if system := plain_content(others.get("system")):
         others["system"] = ""  # from here on it is the first message
         if messages[:1] != (first := [{"role": "system", "content": system}]):
             messages = first + messages

@@ -5,15 +5,20 @@ leaves no trace. Prompts, tokens and caches are the engine's business, and displ
 """
 
 import sys
+import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from .content.calls import written
+from .content.images import image_part
+from .content.messages import Message, plain_messages, text_of
+from .content.tools import as_tools
 from .engines import engine_for
+from .exchange import Exchange
 from .forks import new_lock
 from .handlers import Handler, as_handler, shown_text
 from .reply import Piece, Reply
@@ -21,7 +26,6 @@ from .sampling import checked_sampling
 from .saved import SavedChat, read_chat, user_path, write_chat
 from .stream import Stream
 from .turn import Turn
-from .window import Message, plain_messages
 
 
 class ChatSession:
@@ -32,6 +36,8 @@ class ChatSession:
     chat.ask("And at sunset?", max_tokens=80)
     """
 
+    tool_rounds = 8  # how often in one turn the model may call tools before it must answer
+
     def __init__(
         self,
         llm: Any,
@@ -40,11 +46,13 @@ class ChatSession:
         template: str | None = None,
         thinking: bool | None = None,
         handler: Handler | Callable[[str], object] | None = None,
+        tools: Iterable[Callable[..., Any]] = (),
         **sampling: Any,
     ) -> None:
         checked_sampling(sampling)
         as_handler(handler)
         self._llm, self.handler, self.sampling = llm, handler, sampling
+        self.tools = [tool.function for tool in as_tools(tools).values()]
         self.messages: list[Message] = []
         self.last_reply: Reply | None = None
         self._engine = engine_for(llm, template, thinking)
@@ -86,33 +94,45 @@ class ChatSession:
             raise ValueError(f"context_size must be from 64 to {longest} here, not {tokens!r}.")
         self._engine.context_size = tokens
 
-    def ask(self, text: str, **sampling: Any) -> Reply:
-        """Take one turn, showing the reply as it streams."""
-        handler = as_handler(self.handler)
-        # Threads that share a model take whole turns, which is faster than token by token.
-        with self._between_turns(), self._engine.lock:
-            turn, events = self._begin(text, sampling)
-            try:
-                for kind, piece in events:
-                    getattr(handler, kind)(piece)
-            except BaseException as error:
-                events.throw(error)  # the turn must learn whether this was an interrupt or an error
-            finally:
-                handler.finish(turn.result())
-        return turn.reply
+    def ask(self, text: str | None = None, **options: Any) -> Reply:
+        """Take one turn, showing the reply as it streams. Options are `images` and the sampling's.
 
-    def stream(self, text: str, **sampling: Any) -> Generator[str, None, None]:
+        With no question, the model answers `messages` as they stand.
+        """
+        return self._ask(text, options)
+
+    def stream(self, text: str | None = None, **options: Any) -> Generator[str, None, None]:
         """Take one turn, giving the answer's text piece by piece and showing nothing."""
-        return (piece.text for piece in self.events(text, **sampling) if piece.kind == "text")
+        return (piece.text for piece in self.events(text, **options) if piece.kind == "text")
 
-    def events(self, text: str, **sampling: Any) -> Generator[Piece, None, None]:
-        """Like `stream`, with reasoning and notices too."""
-        with self._between_turns():
-            return self._begin(text, sampling)[1]
+    def events(self, text: str | None = None, **options: Any) -> Generator[Piece, None, None]:
+        """Like `stream`, with reasoning, notices, and calls of tools and their results too."""
+        return self._begin(text, options)[1]
 
-    def prompt(self, text: str = "") -> str:
+    async def aask(self, text: str | None = None, **options: Any) -> Reply:
+        """`ask` for asyncio. Cancelling it acts like Ctrl-C."""
+        from .background import Background
+
+        background = Background()
+        return await background.run(self._ask, text, options, background)
+
+    async def astream(self, text: str | None = None, **options: Any) -> AsyncGenerator[str, None]:
+        """`stream` for asyncio."""
+        from .background import Background
+
+        background = Background()
+        _, events = await background.run(self._begin, text, options, background)
+        events.read_for = threading.current_thread()
+        try:
+            while piece := await background.run(next, events, None):
+                if piece.kind == "text":
+                    yield piece.text
+        finally:
+            background.thread.submit(events.close)
+
+    def prompt(self, text: str = "", images: Iterable[Any] = ()) -> str:
         """The exact prompt that asking `text` now would give the model."""
-        return self._engine.prompt(self._turn(text, {}))
+        return self._engine.prompt(self._turn(text, images))
 
     def add_message(self, role: str, content: str) -> None:
         """Add to the conversation without asking the model."""
@@ -128,7 +148,10 @@ class ChatSession:
         with self._between_turns():
             for index in reversed(range(len(self.messages))):
                 if self.messages[index]["role"] == "user":
-                    question, self.last_reply = self.messages[index]["content"], None
+                    question, self.last_reply = (
+                        text_of(plain_messages([self.messages[index]])[0]),
+                        None,
+                    )
                     del self.messages[index:]
                     return question
         return None
@@ -153,7 +176,7 @@ class ChatSession:
                 print(f"[What {path.name} held before is kept in {kept}]", file=sys.stderr)
             self._files[path.resolve()] = saved
             if cache:
-                self._engine.save_state(self._turn("", {}), _cache_path(path))
+                self._engine.save_state(self._turn(""), _cache_path(path))
 
     @classmethod
     def load(cls, path: str | Path, llm: Any, **options: Any) -> "ChatSession":
@@ -168,45 +191,70 @@ class ChatSession:
         chat._engine.load_state(_cache_path(path))
         return chat
 
-    def _turn(self, text: str, sampling: dict[str, Any]) -> Turn:
-        if not isinstance(text, str):
-            raise TypeError(f"A message must be a string, not {type(text).__name__}.")
-        options = checked_sampling({**self.sampling, **_given(sampling)})
-        return Turn([*self.messages, {"role": "user", "content": text}], options, self._dropped)
+    def _turn(self, text: str, images: Iterable[Any] = ()) -> Turn:
+        """The first turn that this question would start, to be looked at and not run."""
+        tools = [tool.described() for tool in as_tools(self.tools).values()]
+        messages = [*self.messages, *_question(text, images)]
+        return Turn(messages, checked_sampling(self.sampling), self._dropped, tools=tools)
 
-    def _begin(self, text: str, sampling: dict[str, Any]) -> tuple[Turn, Stream]:
-        turn = self._turn(text, sampling)
-        events = Stream(self._run(turn), self._lock)
-        self._open = weakref.ref(events)
-        return turn, events
+    def _ask(self, text: str | None, options: dict[str, Any], background: Any = None) -> Reply:
+        handler = as_handler(self.handler)
+        with self._between_turns():
+            exchange, events = self._begin(text, options, background)
+            # Threads that share a model take whole turns, which is faster than token by token.
+            exchange.lock = self._engine.lock
+            try:
+                for kind, piece in events:
+                    getattr(handler, kind)(piece)
+            except BaseException as error:
+                events.throw(error)  # the turn must learn whether this was an interrupt or an error
+            finally:
+                handler.finish(exchange.reply)
+        return exchange.reply
 
-    def _run(self, turn: Turn) -> Generator[Piece, None, None]:
-        # A reader may leave without a word, so the chat is brought up to date before each piece.
-        reply, before = turn.reply, (self.last_reply, self._dropped)
-        question, answer = dict(turn.window.messages[-1]), {"role": "assistant", "content": ""}
+    def _begin(
+        self, text: str | None, options: dict[str, Any], background: Any = None
+    ) -> tuple[Exchange, Stream]:
+        question = _question(text, options.pop("images", None))
+        sampling = checked_sampling({**self.sampling, **_given(options)})
+        with self._between_turns():
+            history = plain_messages([*self.messages, *question])
+            if not history or history[-1]["role"] not in ("user", "tool"):
+                raise ValueError("There is nothing to answer. Give a question.")
+            tools, reply = as_tools(self.tools), Reply(dropped_turns=self._dropped)
+            exchange = Exchange(
+                self._engine, history, sampling, tools, self.tool_rounds, reply, background
+            )
+            events = Stream(self._run(exchange, question), self._lock)
+            self._open = weakref.ref(events)
+        return exchange, events
+
+    def _run(self, exchange: Exchange, question: list[Message]) -> Generator[Piece, None, None]:
+        before, recorded = (self.last_reply, self._dropped), list[Message]()
 
         def record() -> None:
-            if not answer["content"]:
-                self.messages += [question, answer]
-            answer["content"], self._dropped = reply.text, reply.dropped_turns
+            self.last_reply = exchange.reply
+            if exchange.added:
+                new = [*question, *exchange.added][len(recorded) :]
+                self.messages += new
+                recorded.extend(new)
+                self._dropped = exchange.reply.dropped_turns
 
-        self.last_reply = reply
         try:
-            with closing(self._engine.steps(turn)) as steps:
-                for _ in chain(steps, [None]):  # once more, for what the last step wrote
-                    if reply.text:
-                        record()
-                    yield from turn.take()
-            turn.parsed_result()
+            with closing(exchange.pieces()) as pieces:
+                for piece in pieces:
+                    record()  # a reader may leave without a word
+                    yield piece
             record()
         except (KeyboardInterrupt, GeneratorExit):
-            turn.result().finish_reason = "interrupted"
-            if reply.text != answer["content"]:
-                record()
+            exchange.reply.finish_reason = "interrupted"
+            record()
             raise
-        except BaseException:
-            self.messages[:] = [m for m in self.messages if m is not question and m is not answer]
+        except BaseException as error:
+            self.messages[:] = [m for m in self.messages if not any(m is r for r in recorded)]
             self.last_reply, self._dropped = before
+            if exchange.ran:
+                _tell_of_calls(error, exchange)
             raise
 
     @contextmanager
@@ -220,6 +268,27 @@ class ChatSession:
                     return
             del events
             time.sleep(0.01)
+
+
+def _question(text: str | None, images: Any) -> list[Message]:
+    """The user's new message, if there is one."""
+    if not isinstance(text, str | None):
+        raise TypeError(f"A message must be a string, not {type(text).__name__}.")
+    if isinstance(images, str | bytes) or not isinstance(images, Iterable | None):
+        images = [images]
+    parts = [*map(image_part, images or ()), *([] if text is None else [text])]
+    return plain_messages([{"role": "user", "content": parts}] if parts else [])
+
+
+def _tell_of_calls(error: Any, exchange: Exchange) -> None:
+    """The turn is undone, but what its tools did is not."""
+    error.tool_calls = exchange.ran
+    calls = ", ".join(written(call.name, call.arguments)[:200] for call in exchange.ran)
+    note = f"These calls had already run: {calls}"
+    if error.args == (str(error),):
+        error.args = (f"{error}\n{note}",)
+    else:
+        error.__notes__ = [*getattr(error, "__notes__", []), note]
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,9 @@ class Shelf:
     def __init__(self) -> None:
         self._states: WeakKeyDictionary[object, State] = WeakKeyDictionary()
 
+    def get(self, chat: object) -> State | None:
+        return self._states.get(chat)
+
     def take(self, chat: object) -> State | None:
         return self._states.pop(chat, None)
 

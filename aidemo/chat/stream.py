@@ -15,6 +15,7 @@ class Stream(Generator[Piece, None, None]):
     def __init__(self, pieces: Generator[Piece, None, None], lock: threading.RLock) -> None:
         self._pieces, self._lock = pieces, lock
         self._readers = {threading.current_thread()}
+        self.read_for: threading.Thread | None = None  # under asyncio, the event loop's thread
         self._last_read = monotonic()
         self._cut_off = False
 
@@ -36,7 +37,8 @@ class Stream(Generator[Piece, None, None]):
 
     def give_way(self) -> bool:
         """End this turn for the sake of another, unless some other thread is still reading it."""
-        others = self._readers - {threading.current_thread()}
+        readers = {self.read_for} if self.read_for else self._readers
+        others = readers - {threading.current_thread()}
         if others and inspect.getgeneratorstate(self._pieces) != inspect.GEN_CLOSED:
             if monotonic() - self._last_read < PATIENCE_S:
                 return False

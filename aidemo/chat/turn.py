@@ -1,14 +1,17 @@
-"""One question being answered. An engine writes raw text in; clean pieces come out."""
+"""The model writing once. An engine writes raw text in; clean pieces come out."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from threading import Event
 from time import perf_counter
 
-from . import schema
+from .content import schema
+from .content.calls import Call, Described, read_calls
+from .content.messages import Message, plain_messages, text_of
 from .filters import LoopDetector, ReasoningSplitter, Until
 from .reply import FinishReason, Piece, PieceKind, Reply
 from .sampling import Sampling
-from .window import Message, Window, plain_messages
+from .window import Window
 
 ENDING_NOTICES = {
     "length": "The reply was cut short: it reached max_tokens or the end of the context.",
@@ -18,20 +21,38 @@ ENDING_NOTICES = {
 
 class Turn:
     def __init__(
-        self, messages: list[Message], sampling: Sampling, dropped: int = 0, streamed: bool = True
+        self,
+        messages: list[Message],
+        sampling: Sampling,
+        dropped: int = 0,
+        streamed: bool = True,
+        tools: Described | None = None,
+        shown: bool = True,
     ) -> None:
         self._started = perf_counter()
         self.window = Window(plain_messages(messages))
-        self.sampling = sampling
+        self.sampling, self.tools = sampling, tools or []
         self.schema = None if sampling.schema is None else schema.json_schema(sampling.schema)
         self.reply = Reply(dropped_turns=min(dropped, self.window.droppable))
-        self.finished, self.streamed = False, streamed
+        self.calls: list[Call] = []
+        self.streamed, self.shown = streamed, shown  # one that is not shown only chooses calls
+        self.finished = self.schema_enforced = False
+        self.cancelled: Event | None = None  # set from another thread, under asyncio
         self._pieces: deque[Piece] = deque(maxlen=None if streamed else 0)
         self._splitter = ReasoningSplitter()
-        self._stop = Until(sampling.stop)
-        given = (m["content"] for m in self.window.messages if m["role"] != "assistant")
-        self.loop = LoopDetector(self.window.messages[-1]["content"], "\n".join(given))
+        self._stop, self._call = Until(sampling.stop), Until([])
+        given = [text_of(m) for m in self.window.messages if m["role"] != "assistant"]
+        questions = [text_of(m) for m in self.window.messages if m["role"] == "user"]
+        self.loop = LoopDetector("".join(questions[-1:]), "\n".join(given))
         self._last_token = 0.0
+
+    def check_cancelled(self) -> None:
+        if self.cancelled and self.cancelled.is_set():
+            raise KeyboardInterrupt
+
+    def expect_calls(self, openings: Sequence[str]) -> None:
+        """From any of these on, the reply is held back, to be read as calls of tools."""
+        self._call = Until(openings if self.tools else [])
 
     def drop(self, dropped: int) -> None:
         """Record how many old exchanges are left out, and tell the user when that grows."""
@@ -57,7 +78,7 @@ class Turn:
         self._emit("reasoning", reasoning + thought)
         if not (self._stop.held or self.reply.text):
             answer = answer.lstrip()  # such as the blank line after reasoning
-        self._emit("text", self._stop.feed(answer))
+        self._emit("text", self._stop.feed(self._before_calls(answer)))
         if self._stop.rest is not None:
             self._end("stop")
         elif self.loop.feed(reasoning + text):
@@ -68,6 +89,14 @@ class Turn:
         if not self.finished:
             thought, answer = self._splitter.flush()
             self._emit("reasoning", thought)
+            answer = self._before_calls(answer) + self._call.held
+            if self._call.rest is not None:
+                held = self._call.found + self._call.rest
+                calls = list(read_calls(held, self.tools))
+                answer += "" if calls else held
+                self.calls += calls
+            if reason != "stop":  # half a call must not run
+                self.calls = []
             self._emit("text", self._stop.feed(answer) + self._stop.held)
             self._end(reason)
 
@@ -92,20 +121,26 @@ class Turn:
     def parsed_result(self) -> Reply:
         reply = self.result()
         if self.schema is not None:
-            reply.data = schema.parse(reply, self.sampling.schema)
+            reply.data = schema.parse(reply, self.sampling.schema, self.schema_enforced)
         return reply
+
+    def _before_calls(self, text: str) -> str:
+        if self._call.rest is None:
+            return self._call.feed(text)
+        self._call.rest += text
+        return ""
 
     def _end(self, reason: FinishReason) -> None:
         self.finished, self.reply.finish_reason = True, reason
         self.result()
         if reason in ENDING_NOTICES:
             self.notice(ENDING_NOTICES[reason])
-        elif self.reply.reasoning and not self.reply.text:
+        elif self.reply.reasoning and not (self.reply.text or self.calls):
             self.notice("The model stopped after its reasoning, with no answer. Ask again.")
 
     def _emit(self, kind: PieceKind, text: str) -> None:
         written = getattr(self.reply, kind)
         text = text if written else text.lstrip()
-        if text:
-            setattr(self.reply, kind, written + text)
+        setattr(self.reply, kind, written + text)
+        if text and self.shown:
             self._pieces.append(Piece(kind, text))

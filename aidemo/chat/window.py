@@ -6,40 +6,8 @@ every drop changes the start of the prompt and so makes the model read all of it
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import Any
 
-Message = dict[str, str]
-ROLES = ("system", "user", "assistant", "tool")
-_OTHER_NAMES = {"developer": "system", "human": "user", "gpt": "assistant", "observation": "tool"}
-
-
-def plain_messages(messages: Any) -> list[Message]:
-    """A checked copy, with one name for each role and OpenAI's text parts joined.
-
-    Users may edit the list, so a mistake is named here instead of deep in a template.
-    """
-    if not isinstance(messages, list):
-        raise ValueError(f"messages must be a list, not {type(messages).__name__}.")
-    plain = []
-    for index, message in enumerate(messages):
-        content = as_text(message.get("content")) if isinstance(message, dict) else None
-        if content is None:
-            raise ValueError(f"messages[{index}] needs a 'role' and a 'content' that is text.")
-        role = str(message.get("role")).strip().lower()
-        role = _OTHER_NAMES.get(role, role)
-        if role not in ROLES:
-            fix = f"Use one of {', '.join(ROLES)}."
-            raise ValueError(f"messages[{index}] has the role {message.get('role')!r}. {fix}")
-        plain.append({**message, "role": role, "content": content})
-    return plain
-
-
-def as_text(content: Any) -> str | None:
-    """A string, or a list of text parts as one. None for anything else, such as an image."""
-    if isinstance(content, list):
-        texts: Any = [part.get("text") if isinstance(part, dict) else part for part in content]
-        return "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
-    return content if isinstance(content, str) else None
+from .content.messages import Message
 
 
 class Window:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from aidemo.chat import ChatSession, Reply
+from aidemo.chat.content.messages import Message, plain_messages
 from aidemo.chat.handlers import printable
 from aidemo.chat.saved import read_chat, unused_path, user_path
-from aidemo.chat.window import Message, plain_messages
 from aidemo.files.corpus import decode
 
 MOST_PIPED_BYTES = 16 * 1024**2

@@ -172,6 +172,12 @@ def missing_shards(names: list[str]) -> list[str]:
     return [name for name in series if name not in names]
 
 
+def sees(path: Path) -> bool:
+    """Whether this is the folder of a vision model."""
+    config = path / "config.json"
+    return config.is_file() and b'"vision_config"' in config.read_bytes()
+
+
 def model_root(path: Path) -> Path:
     """A GGUF file is a model. Any other file of a model stands for its folder."""
     return path.parent if path.suffix in (".safetensors", ".json") and path.is_file() else path

@@ -14,6 +14,9 @@ from aidemo.hub.sources import sha256
 from aidemo.machine.platforms import home
 
 
+PROJECTOR = "mmproj-Q8_0.gguf"  # one serves all the types of a vision model
+
+
 def place(folder: Path) -> Path:
     """The folder for the conversions of what `folder` holds now."""
     shelf = _shelf(folder)
@@ -33,7 +36,7 @@ def place(folder: Path) -> Path:
 def find(folder: Path, quant: str) -> Path | None:
     """The conversion of `folder` to this type, if it has been made."""
     finished = _shelf(folder).glob("[!.]*/*.gguf")  # a hidden folder may vanish while it is read
-    made = [path for path in finished if names.with_type([path.name], quant)]
+    made = [p for p in finished if names.with_type([p.name], quant) and p.name != PROJECTOR]
     return next((path for path in made if path.parent == place(folder)), None)
 
 

@@ -115,7 +115,7 @@ def require_type(file: str, quant: str) -> None:
 
 
 def choose(name: ModelName, files: list[str]) -> list[str]:
-    """The files that `name` needs: a GGUF model's shards in order, or a transformers model."""
+    """The files that `name` needs: GGUF shards and any projector, or a transformers model."""
     where = name.repo or str(name.path)
     models, originals = _gguf_models(files), transformers_files(files)
     if name.file:
@@ -128,7 +128,7 @@ def choose(name: ModelName, files: list[str]) -> list[str]:
         wanted = shard_names(matches[0])
         if missing := sorted(set(wanted) - set(files)):
             raise FileNotFoundError(f"{where} lacks part of this model: {some(missing, 5)}.")
-        return wanted
+        return wanted + projector_of(wanted[0], files)
     if matches:
         raise ValueError(f"{where} has several models. Choose one:\n{_menu(where, matches)}")
     if originals and not name.file:
@@ -160,6 +160,20 @@ def _gguf_models(files: list[str]) -> list[str]:
         if is_gguf(file) and "mmproj" not in file.lower() and not matrix:
             models.setdefault(_stem(file), file)
     return sorted(models.values())
+
+
+def projector_of(model: str, files: list[str]) -> list[str]:
+    """The file that lets this model see, in a list of one or none. A wrong one would see wrongly."""
+
+    def family(file: str) -> str:
+        name = _QUANT.sub("", _stem(file).rpartition("/")[2]).lower()
+        return re.sub(r"mmproj|model|[\W_]", "", name)
+
+    ours = [family(model)]
+    if len(set(map(family, _gguf_models(files)))) == 1:
+        ours.append("")  # many publishers call it just mmproj-F16.gguf
+    found = [f for f in files if is_gguf(f) and "mmproj" in f.lower() and family(f) in ours]
+    return sorted(found, key=lambda f: (type_of(f) != "Q8_0", type_of(f) != "F16", f))[:1]
 
 
 def _stem(file: str) -> str:

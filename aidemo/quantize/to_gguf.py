@@ -14,6 +14,7 @@ from aidemo.machine.resources import usable_cpus
 from aidemo.quantize.converter import convert
 from aidemo.quantize.source import read_source
 from aidemo.runtime.child import progress_bar, run_step
+from aidemo.wording import FixableError, say
 
 FLOAT_TYPES = ("F32", "F16", "BF16")  # The converter writes these itself.
 TYPES = (
@@ -59,6 +60,18 @@ def make_gguf(folder: Path, out: Path, quant: str, *, trust_remote_code: bool = 
             files = {"source": converted, "out": unfinished}
             run_step(_quantize, lambda done: show(0.5 + done / 2), quant=quant, **files)
     return out
+
+
+def make_projector(folder: Path, out: Path, *, trust_remote_code: bool = False) -> None:
+    """Write a vision model's projector as `out`. Without one, it still serves for text."""
+    try:
+        require("transformers")
+        command = [llama_source() / "convert_hf_to_gguf.py", folder.absolute(), "--mmproj"]
+        with progress_bar("Making its projector for images") as show, building(out) as made:
+            command += ["--outtype=q8_0", f"--outfile={made}"]
+            run_step(convert, show, argv=command, trust=trust_remote_code)
+    except FixableError as error:
+        say(f"It will not see images, because its projector could not be made: {error.cause}")
 
 
 def _quantize(source: str, out: str, quant: str) -> None:

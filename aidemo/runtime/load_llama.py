@@ -16,6 +16,7 @@ from typing import Any
 
 from aidemo.files import memory
 from aidemo.files.gguf import Header, read_model
+from aidemo.hub.names import projector_of
 from aidemo.machine import resources
 from aidemo.machine.engine import has_flash_attention, import_llama_cpp
 from aidemo.wording import say, size
@@ -24,6 +25,15 @@ _log_lock = threading.Lock()  # llama.cpp has one log for the whole process
 
 
 def load_llama(path: Path, options: dict[str, Any]) -> Any:
+    siblings = [file.name for file in path.parent.glob("[!.]*")]
+    found = next((path.with_name(name) for name in projector_of(path.name, siblings)), None)
+    projector, image_tokens = options.pop("projector", found), options.pop("image_tokens", None)
+    llm = _open(path, options)
+    llm.projector, llm.image_tokens = projector, image_tokens  # a ChatSession looks for these
+    return llm
+
+
+def _open(path: Path, options: dict[str, Any]) -> Any:
     llama_cpp = import_llama_cpp()
     # Llama ignores options that it does not know, so a misspelt one would do nothing.
     known = inspect.signature(llama_cpp.Llama.__init__).parameters

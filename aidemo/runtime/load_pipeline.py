@@ -1,9 +1,9 @@
 """Loads a safetensors, GPTQ or AWQ model in the precision that suits the device."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from aidemo.files.folder import Folder
+from aidemo.files.folder import Folder, sees
 from aidemo.machine import resources
 from aidemo.machine.extras import require
 from aidemo.runtime.patches import quiet_gptqmodel
@@ -23,7 +23,25 @@ def load_pipeline(folder: Folder, trust_remote_code: bool, options: dict[str, An
             defaults.pop(key)
     with quiet_gptqmodel() if packed else nullcontext():
         options = defaults | options | {"trust_remote_code": trust_remote_code}
+        if sees(folder.path):
+            with suppress(ImportError, OSError, ValueError):  # it may still serve for text
+                return _with_eyes(folder, options)
         return transformers.pipeline("text-generation", model=str(folder.path), **options)
+
+
+def _with_eyes(folder: Folder, options: dict[str, Any]) -> Any:
+    import transformers
+
+    class Seeing(transformers.TextGenerationPipeline):
+        def check_model_type(self, supported: object) -> None:
+            """A vision model writes text too, though transformers does not list it for that."""
+
+    whole = transformers.pipeline("image-text-to-text", model=str(folder.path), **options)
+    processor, cutter = whole.processor, whole.processor.image_processor
+    if whole.device.type == "cpu" and hasattr(cutter, "max_image_size"):
+        # SmolVLM's kind enlarges any picture to as many as 16 tiles, which takes a CPU a minute.
+        cutter.size = {"longest_edge": 2 * cutter.max_image_size["longest_edge"]}
+    return Seeing(whole.model, processor.tokenizer, processor=processor, task="text-generation")
 
 
 def placement(folder: Folder) -> dict[str, Any]:

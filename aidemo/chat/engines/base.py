@@ -31,6 +31,11 @@ class Engine(ABC):
         A turn that can never fit is ended with `turn.fail`, and the others go on.
         """
 
+    @property
+    @abstractmethod
+    def knows_tools(self) -> bool:
+        """Whether the model's template has a place for tools, in a syntax that can be read."""
+
     def thinks(self, turn: Turn) -> bool | None:
         # A grammar binds the reply from its first token, which leaves no place for reasoning.
         return False if turn.schema is not None else self.thinking

@@ -1,14 +1,16 @@
 """The line to an OpenAI-compatible server: its address, its key, and its errors in plain words."""
 
 import re
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..errors import ContextOverflowError, ServerError
+from ..content.messages import Message
+from ..errors import ContextOverflowError, ServerError, library
 from ..handlers import printable
-from ..window import Message
 
 # The protocol has no code for this, and each server words it differently.
 _OVERFLOW = re.compile(
@@ -44,6 +46,7 @@ class Server:
             raise ValueError("The API key has a line break or a character that is not ASCII.")
         self.url, self._key = url, key
         self.unknown_fields: set[str] = set()  # those that it has refused, for all chats
+        self._shows: dict[str, bool] = {}
         self._client = self._make_client()
         self.model = model or self._only_model()
 
@@ -51,17 +54,57 @@ class Server:
         return f"Server(url={self.url!r}, model={self.model!r})"
 
     def stream(self, messages: list[Message], options: dict[str, Any]) -> Generator:
-        """The chunks of one reply. Closing this generator hangs up."""
-        with self._explained():
-            stream = self._create(messages, options, stream=True)
-        with stream, self._explained(streaming=True):
-            for chunk in stream:
-                yield chunk.to_dict(warnings=False)
+        """The chunks of one reply, and an empty one in each silence. Closing this hangs up."""
+        arrived, closed = SimpleQueue[Any](), threading.Event()
 
-    def complete(self, messages: list[Message], options: dict[str, Any]) -> None:
-        """Make a request with no stream, to learn whether the server accepts it."""
+        def listen() -> None:
+            try:
+                with self._explained():
+                    stream = self._create(messages, options, stream=True)
+                with stream, self._explained(streaming=True):
+                    for chunk in stream:
+                        if closed.is_set():
+                            break
+                        arrived.put(chunk.to_dict(warnings=False))
+                arrived.put(None)
+            except Exception as error:
+                arrived.put(error)
+
+        threading.Thread(target=listen, daemon=True).start()
+        try:
+            while True:
+                try:
+                    item = arrived.get(timeout=0.1)
+                except Empty:
+                    item = {}
+                if isinstance(item, Exception):
+                    raise item
+                if item is None:
+                    return
+                yield item
+        finally:
+            closed.set()
+
+    def count(self, messages: list[Message], options: dict[str, Any]) -> int | None:
+        """The prompt's tokens, from a request with no stream for a reply of one token."""
         with self._explained():
-            self._create(messages, options)
+            answer = self._create(messages, {**options, "max_tokens": 1})
+        return getattr(getattr(answer, "usage", None), "prompt_tokens", None)
+
+    def shows(self, what: str, content: Any = "Hi", **options: Any) -> bool:
+        """Whether tools or images reach the model. Only the count tells if they are dropped."""
+        if what not in self._shows:
+            try:
+                tokens = self.count([{"role": "user", "content": content}], options)
+                bare = tokens and self.count([{"role": "user", "content": "Hi"}], {})
+                self._shows[what] = not tokens or tokens != bare
+            except ServerError as error:
+                if not re.search(
+                    rf"(not support|unsupported).*{what}|{what}.*not support", error.said
+                ):
+                    return True  # no verdict: the request itself will show what is wrong
+                self._shows[what] = False
+        return self._shows[what]
 
     def _create(self, messages: list[Message], options: dict[str, Any], **how: Any) -> Any:
         create = self._client.chat.completions.create
@@ -78,11 +121,7 @@ class Server:
         return names[0]
 
     def _make_client(self) -> Any:
-        try:
-            import openai
-        except ImportError:
-            raise ImportError("A server needs the openai client: pip install openai") from None
-
+        openai = library("openai", "A server needs")
         http = openai.DefaultHttpxClient(
             event_hooks={"request": [self._set_headers]},
             follow_redirects=False,  # the conversation goes to this address and no other

@@ -4,23 +4,28 @@ It calls the model one step at a time instead of running `generate` in a thread,
 or an interrupt reaches the caller like any other, and the KV cache is ours to keep.
 """
 
+import copy
 import inspect
 import secrets
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import transformers
 
-from ..errors import NonFiniteLogitsError, SchemaError
+from ..errors import NonFiniteLogitsError, library
 from ..forks import new_lock
 from ..sampling import Sampling
 from ..shelf import Shelf, State
 from ..turn import Turn
 from .base import Steps
 from .local import Job, LocalEngine, shared_start
+from .processor import Processor
 from .prompter import Prompter, Vocabulary
 
 BATCH_ROWS = 16
@@ -58,7 +63,7 @@ def sampler(options: Sampling) -> Callable[[Job, Any], int]:
     def sample(job: Job, logits: Any) -> int:
         if not logits.max().isfinite():
             raise NonFiniteLogitsError
-        job.discourage_circles(logits)
+        job.steer(logits.numpy())
         scores, seen = logits[None], torch.tensor([job.recent()], dtype=torch.long)
         for stage in stages:
             scores = stage(seen, scores)
@@ -69,15 +74,37 @@ def sampler(options: Sampling) -> Callable[[Job, Any], int]:
     return sample
 
 
-_models: WeakKeyDictionary[Any, tuple[Shelf, threading.RLock]] = WeakKeyDictionary()
+class _Stoppable(torch.overrides.TorchFunctionMode):
+    """A CPU takes seconds over a prompt, so it looks before each operation whether to stop."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._turn.check_cancelled()
+        return function(*args, **kwargs or {})
+
+
+@dataclass
+class _Shared:
+    """What all chats on one model have in common."""
+
+    shelf: Shelf = field(default_factory=Shelf)
+    checkpoints: Shelf = field(default_factory=Shelf)
+    lock: threading.RLock = field(default_factory=new_lock)
+    grammar_tokenizer: Any = None
+
+
+_models: WeakKeyDictionary[Any, _Shared] = WeakKeyDictionary()
 
 
 class PipelineEngine(LocalEngine):
     longest_context: int
 
     def __init__(self, pipe: Any, template: str | None, thinking: bool | None) -> None:
-        self.model, self.tokenizer = pipe.model, pipe.tokenizer
-        self.shelf, self.lock = _models.setdefault(self.model, (Shelf(), new_lock()))
+        self.pipe, self.model, self.tokenizer = pipe, pipe.model, pipe.tokenizer
+        self.shared = _models.setdefault(self.model, _Shared())
+        self.lock = self.shared.lock
         config = self.model.config.get_text_config()
         self.longest_context = getattr(config, "max_position_embeddings", None) or USUAL_CONTEXT
         rope = getattr(config, "rope_parameters", None) or {}
@@ -85,6 +112,7 @@ class PipelineEngine(LocalEngine):
             self.longest_context = rope["original_max_position_embeddings"]
         self.context_size = min(self.longest_context, USUAL_CONTEXT)
         self._recurrent = not hasattr(config, "num_attention_heads")
+        self.can_cut = not self._recurrent and _can_cut(transformers.DynamicCache(config=config))
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         self._accepts = inspect.signature(base.forward).parameters
         # Recent transformers calls it `cache`; older releases and repository code do not.
@@ -92,11 +120,27 @@ class PipelineEngine(LocalEngine):
         self._cache_name = names[0] if names else "past_key_values"
         if template is None and self.tokenizer.chat_template:
             template = self.tokenizer.get_chat_template()
+        template = template or getattr(pipe.processor, "chat_template", None)
         listed = self.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
         super().__init__(Prompter(template, read_vocabulary(self.tokenizer)), ends, thinking)
 
-    def decoder(self) -> Callable[[int], str]:
+    @cached_property
+    def processor(self) -> Processor:
+        if "pixel_values" not in self._accepts:
+            raise ValueError("This model cannot see images. Load a vision model.")
+        return Processor(self.pipe)
+
+    def image_tokens(self, url: str) -> list[int]:
+        return self.processor.tokens(url)
+
+    def grammar_tokenizer(self) -> Any:
+        if self.shared.grammar_tokenizer is None:
+            make = library("llguidance.hf", "Schemas need", "llguidance").from_tokenizer
+            self.shared.grammar_tokenizer = make(self.tokenizer, eos_token=sorted(self.ends))
+        return self.shared.grammar_tokenizer
+
+    def decoder(self, hidden: set[int]) -> Callable[[int], str]:
         # A token's text can depend on its neighbours, so the piece before it is decoded too.
         before: list[int] = []
         pending: list[int] = []
@@ -105,7 +149,7 @@ class PipelineEngine(LocalEngine):
             return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
         def to_text(token: int) -> str:
-            if token in self.hidden:
+            if token in hidden:
                 return ""
             pending.append(token)
             text = decode(before + pending)
@@ -117,19 +161,22 @@ class PipelineEngine(LocalEngine):
 
         return to_text
 
-    def job(self, turn: Turn) -> Job:
-        if turn.schema is not None:
-            fix = "Use a GGUF model, such as aidemo.load('NAME:Q8_0'), or a server."
-            raise SchemaError(f"A transformers pipeline cannot enforce a schema. {fix}")
-        return super().job(turn)
-
     def steps(self, turn: Turn) -> Steps:
         job = self.job(turn)
         with self.lock:
-            state = self.shelf.take(self)
-        keep = shared_start(state.tokens, job.tokens[:-1]) if state else 0
-        cache = _cut(state, keep) if state and keep else None
-        job.reuse(keep if cache is not None else 0)
+            kept = [self.shared.shelf.take(self), self.shared.checkpoints.get(self)]
+        cache = None
+        for state in filter(None, kept):
+            keep = shared_start(state.tokens, job.tokens[:-1])
+            # Some models place an image only when they read the prompt from its start.
+            same_images = min(state.tokens[keep:] + job.tokens[keep:]) >= 0
+            if keep and same_images and (keep == len(state.tokens) or _can_cut(state.cache)):
+                cache = copy.deepcopy(state.cache) if state is kept[1] else state.cache
+                if keep < len(state.tokens):
+                    cache.crop(keep - len(state.tokens))
+                job.reuse(keep)
+                break
+        job.reuse(job.read)
         yield from self._decode([job], cache)
 
     def run_many(self, turns: list[Turn]) -> Steps:
@@ -144,56 +191,71 @@ class PipelineEngine(LocalEngine):
 
     def _decode(self, jobs: list[Job], cache: Any) -> Steps:
         """Continue these jobs side by side. Shorter prompts are padded on the left."""
+        for job in jobs:
+            self.start_guide(job)
+        jobs = [job for job in jobs if job.running]
         samplers = {job: sampler(job.turn.sampling) for job in jobs if job.turn}
-        width, alone = max(len(job.tokens) for job in jobs), len(jobs) == 1
-        mask = torch.tensor([[0] * (width - len(j.tokens)) + [1] * len(j.tokens) for j in jobs])
-        unread = [[0] * (width - len(job.tokens)) + job.tokens[job.read :] for job in jobs]
+        alone, width = len(jobs) == 1, max((len(job.tokens) for job in jobs), default=0)
+        padding = {job: [0] * (width - len(job.tokens)) for job in jobs}
         while jobs:
+            # A schema forces runs of different lengths, and a batch has one width.
+            rows = [(padding[job] if cache is None else []) + job.unread() for job in jobs]
+            count = min(map(len, rows))
+            for job, row in zip(jobs, rows, strict=True):
+                job.read += len(job.unread()) - (len(row) - count)
+            mask = torch.tensor([padding[job] + [1] * job.read for job in jobs])
+            turn = jobs[0].turn
+            stoppable = _Stoppable(turn) if count > 1 and turn and turn.cancelled else nullcontext()
             with self.lock, torch.inference_mode():
-                self.shelf.take(self)  # an error in the middle would leave the cache half updated
-                logits, cache = self._forward(torch.tensor(unread), mask, cache)
+                self.shared.shelf.take(self)  # an error would leave the cache half updated
+                with stoppable:
+                    logits, cache = self._forward([row[:count] for row in rows], mask, cache)
                 if alone:
-                    self.shelf.put(self, State(jobs[0].tokens[:], cache, _size(cache)))
+                    state = State(jobs[0].tokens[: jobs[0].read], cache, _size(cache))
+                    self.shared.shelf.put(self, state)
+                    if jobs[0].read == jobs[0].checkpoint:
+                        self.shared.checkpoints.put(
+                            self, state._replace(cache=copy.deepcopy(cache))
+                        )
                 for job, row in zip(jobs, logits, strict=True):
-                    job.add(samplers[job](job, row))
+                    if job.read == len(job.tokens):
+                        job.add(samplers[job](job, row))
                 live = [row for row, job in enumerate(jobs) if job.running]
                 if 0 < len(live) < len(jobs):
                     cache.reorder_cache(torch.tensor(live))
             jobs = [jobs[row] for row in live]
-            mask = torch.nn.functional.pad(mask[live], (0, 1), value=1)
-            unread = [job.tokens[-1:] for job in jobs]
             yield
 
-    def _forward(self, unread: Any, mask: Any, cache: Any) -> tuple[Any, Any]:
+    def _forward(self, rows: list[list[int]], mask: Any, cache: Any) -> tuple[Any, Any]:
         """Read the tokens, and give the logits for what follows each row."""
-        device, end = self.model.device, mask.shape[1] - unread.shape[1]
-        name = self._cache_name
-        for part in unread.split(PREFILL_TOKENS, dim=1):
+        device, end, name = self.model.device, mask.shape[1] - len(rows[0]), self._cache_name
+        has_images = min(rows[0]) < 0
+        for part in torch.tensor(rows).split(len(rows[0]) if has_images else PREFILL_TOKENS, dim=1):
             end += part.shape[1]
             seen = mask[:, :end].to(device)
             positions = (seen.cumsum(1) - 1).clamp(min=0)[:, -part.shape[1] :]
-            optional = {"position_ids": positions, "logits_to_keep": 1}
+            # Qwen's vision models give an image fewer positions than it has tokens.
+            shift = getattr(cache, "shift", None)
+            positions = positions if shift is None else positions + shift
+            optional = {"position_ids": None if has_images else positions, "logits_to_keep": 1}
             inputs = {k: v for k, v in optional.items() if k in self._accepts}
             if self._recurrent:  # it looks back at no tokens, so its mask covers only the new ones
                 seen = seen[:, -part.shape[1] :]
             inputs |= {"input_ids": part.to(device), "attention_mask": seen, name: cache}
+            inputs |= self.processor.inputs(rows[0]) if has_images else {}
             output = self.model(**inputs, use_cache=True)
             cache = getattr(output, name, None)
             if cache is None:
                 raise RuntimeError("This model returns no KV cache, so ChatSession cannot run it.")
+            if has_images:
+                cache.shift = getattr(output, "rope_deltas", None)
         return output.logits[:, -1].float().cpu(), cache
 
 
-def _cut(state: State, keep: int) -> Any:
-    """The cache with only its first `keep` tokens, or None if it cannot be cut back."""
-    if keep == len(state.tokens):
-        return state.cache
-    # Sliding-window and recurrent layers have already forgotten what they would need.
-    layers = getattr(state.cache, "layers", [None])
-    if any(type(layer) is not transformers.cache_utils.DynamicLayer for layer in layers):
-        return None
-    state.cache.crop(keep - len(state.tokens))
-    return state.cache
+def _can_cut(cache: Any) -> bool:
+    """Sliding-window and recurrent layers have already forgotten what they would need."""
+    layers = getattr(cache, "layers", [None])
+    return all(type(layer) is transformers.cache_utils.DynamicLayer for layer in layers)
 
 
 def _size(cache: Any) -> int:

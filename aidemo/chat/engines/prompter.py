@@ -3,21 +3,24 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, lru_cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from jinja2.sandbox import SecurityError
 
+from ..content.calls import OPENINGS, Described, calls_of, in_words, one_call_each, read_calls
+from ..content.messages import ROLES, Message, every_text, images_of, parts_of
 from ..errors import TemplateError
-from ..filters import open_tag, tags_for
-from ..window import ROLES, Message
+from ..filters import Until, open_tag, tags_for
 from .sandbox import Budget, Sandbox, budget
 
 _BREAK = "\ufdd0"  # a Unicode noncharacter: set aside for programs, never part of real text
+_IMAGE = "\ufdd1"  # another, which stands around the number of an image
 _PROBE = "Zq7probe"
 
 
@@ -54,6 +57,7 @@ def render(template: str, messages: list[Message], **variables: Any) -> str:
 
 def alternating(messages: list[Message]) -> list[Message]:
     """The same text as strict user and assistant turns, starting with the user."""
+    messages = in_words(messages)
     turns = [{"role": "user", "content": ""}] if messages[0]["role"] == "assistant" else []
     for message in messages:
         role = "assistant" if message["role"] == "assistant" else "user"
@@ -97,6 +101,13 @@ class Vocabulary:
     adds_bos: bool
 
 
+class Syntax(NamedTuple):
+    """How a template writes calls of tools."""
+
+    openings: list[str]
+    several: bool  # in one message
+
+
 class Prompter:
     """Makes the prompts of one model."""
 
@@ -119,18 +130,30 @@ class Prompter:
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in self.markers)
         self._marker_start = re.compile("|".join(starts) or "(?!)")
 
-    def text(self, messages: list[Message], thinking: bool | None = None) -> str:
-        return self._render(messages, thinking).replace(_BREAK, "")
+    def text(
+        self, messages: list[Message], thinking: bool | None = None, tools: Described | None = None
+    ) -> str:
+        prompt = self._render(messages, thinking, tools).replace(_BREAK, "")
+        return re.sub(rf"{_IMAGE}\d+{_IMAGE}", "<image>", prompt)
 
-    def tokens(self, messages: list[Message], thinking: bool | None) -> tuple[list[int], str]:
+    def tokens(
+        self,
+        messages: list[Message],
+        thinking: bool | None,
+        tools: Described | None = None,
+        image_tokens: Callable[[str], list[int]] = lambda url: [],
+    ) -> tuple[list[int], str]:
         """The prompt's token ids, and the tag that it leaves open, if any."""
-        prompt = self._render(messages, thinking)
+        prompt = self._render(messages, thinking, tools)
         encode, bos = self.vocabulary.encode, self.vocabulary.bos
-        first, *others = prompt.split(_BREAK)
+        images = [url for message in messages for url in images_of(message)]
+        first, *others = re.split(rf"{_BREAK}|{_IMAGE}(\d+){_IMAGE}", prompt)
         tokens = encode(first)
-        for part in others:
+        for image, part in zip(others[::2], others[1::2], strict=True):
+            tokens += image_tokens(images[int(image)]) if image else []
             # Some tokenizers put a space before any text. A newline in front takes that space.
-            tokens += encode("\n" + part)[len(encode("\n")) :]
+            newline, both = encode("\n"), encode("\n" + part)
+            tokens += both[len(newline) :] if both[: len(newline)] == newline else encode(part)
         if tokens[:2] == [bos, bos]:
             del tokens[0]
         elif self.vocabulary.adds_bos and bos is not None and tokens[:1] != [bos]:
@@ -145,6 +168,37 @@ class Prompter:
         closers = [text for text in closers if not is_reasoning_token(text, self.template)]
         return self.vocabulary.control[max(closers, key=len)] if closers else None
 
+    @cached_property
+    def syntax(self) -> Syntax | None:
+        """Found by having the template write calls, and trying to read them back."""
+        arguments = {"text": "a", "number": 7}
+        properties = {"text": {"type": "string"}, "number": {"type": "integer"}}
+        about = {"description": _PROBE, "parameters": {"type": "object", "properties": properties}}
+        tools = [{"type": "function", "function": {"name": "probe", **about}}]
+        call = {
+            "id": "call00000",
+            "type": "function",
+            "function": {"name": "probe", "arguments": arguments},
+        }
+        result = {
+            "role": "tool",
+            "tool_call_id": "call00000",
+            "name": "probe",
+            "content": "Zq7result",
+        }
+        for count in (2, 1):
+            asking = {"role": "assistant", "content": "", "tool_calls": [call] * count}
+            chat: Any = [{"role": "user", "content": "Zq7question"}, asking, *[result] * count]
+            with suppress(TemplateError):
+                prompt = render(self.template, chat, tools=tools, **self.vocabulary.variables)
+                text, shown, _ = prompt.rpartition("Zq7question")[2].partition("Zq7result")
+                start = Until(next((OPENINGS[mark] for mark in OPENINGS if mark in text), []))
+                start.feed(text)
+                read = list(read_calls(start.found + (start.rest or ""), tools))
+                if shown and _PROBE in prompt and read[:count] == [("probe", arguments)] * count:
+                    return Syntax(list(start.ends), several=count > 1)
+        return None
+
     def _sample(self, length: int, thinking: bool | None) -> str:
         chat = [{"role": role, "content": role + _PROBE} for role in ("user", "assistant", "user")]
         try:
@@ -154,21 +208,45 @@ class Prompter:
                 raise
             return self._whole(chat[:1], thinking)  # it may still serve for a single question
 
-    def _render(self, messages: list[Message], thinking: bool | None) -> str:
-        # A control token that someone typed is broken after its first character. The two
-        # halves are tokenized apart, so the model reads it as the plain text that it is.
-        messages = [
-            {**message, "content": self._marker_start.sub(rf"\g<0>{_BREAK}", message["content"])}
-            for message in messages
-        ]
-        prompt = self._whole(messages, thinking)
+    def _render(self, messages: list[Message], thinking: bool | None, tools: Any) -> str:
+        if any(message.get("tool_calls") for message in messages):
+            if not self.syntax:
+                messages = in_words(messages)
+            elif not self.syntax.several:
+                messages = one_call_each(messages)
+        offered = every_text(tools, self._as_text) if tools and self.syntax else None
+        prompt = self._whole(list(self._for_template(messages)), thinking, offered)
         if thinking is not False:
             return prompt
         if tag := open_tag(prompt, self._thoughts):
             return f"{prompt}\n{self._thoughts[tag]}\n\n"
+        if offered and open_tag(self._no_thought, self._answers):
+            return prompt  # once inside the answer's channel, the model could call nothing
         return prompt + self._no_thought
 
-    def _whole(self, messages: list[Message], thinking: bool | None) -> str:
+    def _as_text(self, text: str) -> str:
+        # A control token that someone typed is broken after its first character. The two
+        # halves are tokenized apart, so the model reads it as the plain text that it is.
+        return self._marker_start.sub(rf"\g<0>{_BREAK}", text.replace(_IMAGE, "\ufffd"))
+
+    def _for_template(self, messages: list[Message]) -> Iterator[Message]:
+        """Each content as one string, in which numbers mark the images."""
+        images = 0
+        for message in messages:
+            content = ""
+            for part in parts_of(message):
+                if "text" in part:
+                    content += "\n" if content and not content.endswith(_IMAGE) else ""
+                    content += self._as_text(part["text"])
+                else:
+                    content += f"{_IMAGE}{images}{_IMAGE}"
+                    images += 1
+            others = {**message, "content": "", "tool_calls": calls_of(message)}
+            if not others["tool_calls"]:
+                del others["tool_calls"]  # some templates ask only whether the key is there
+            yield {**every_text(others, self._as_text), "content": content}
+
+    def _whole(self, messages: list[Message], thinking: bool | None, offered: Any = None) -> str:
         """The prompt, from the first form of the chat of which the template loses no message."""
         variables = self.vocabulary.variables | _switches(self.template, thinking)
 
@@ -177,7 +255,9 @@ class Prompter:
             return render(self.template, typed, tools=tools, **variables)
 
         failures = []
-        for tools, arrange, kind in product(_NO_TOOLS, _ARRANGEMENTS, [str, _Parts]):
+        for tools, arrange, kind in product(
+            [offered] if offered else _NO_TOOLS, _ARRANGEMENTS, [str, _Parts]
+        ):
             try:
                 prompt = run(arrange(messages), kind, tools)
                 if self._plainly_shows(messages, prompt):
@@ -185,6 +265,8 @@ class Prompter:
                 # A template may also quote or move a text, so each is replaced by a number.
                 numbered = [{**m, "content": f"{_PROBE}{n}x"} for n, m in enumerate(messages)]
                 shown = set(re.findall(rf"{_PROBE}(\d+)x", run(arrange(numbered), kind, tools)))
+                # Words beside a call may go. The call itself is shown: `syntax` has seen to that.
+                shown |= {str(n) for n, m in enumerate(messages) if "tool_calls" in m}
                 lost = [m["role"] for n, m in enumerate(messages) if str(n) not in shown]
                 if not lost:
                     return prompt

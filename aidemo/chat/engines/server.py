@@ -6,13 +6,15 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from typing import Any
 
+from ..content.calls import OPENINGS, calls_of, decoded, in_words
+from ..content.messages import Message, every_text, images_of, text_of
 from ..errors import ContextOverflowError, SchemaError, ServerError, TemplateError
 from ..turn import Turn
-from ..window import Message
 from .base import Engine, Steps
 from .connection import Server
 
 PARALLEL_REQUESTS = 16
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 _FAILED_ENDINGS = ("abort", "error", "content_filter")
 _ABOUT_SCHEMA = re.compile(r"response_format|schema|grammar", re.I)
 # Fields that a reply can do without. The last two are in the standard, but not on every server.
@@ -21,7 +23,8 @@ _OPTIONAL = re.compile(
 )
 # Only the server knows its control tokens, but they have these shapes.
 _CONTROL_START = re.compile(
-    r"<(?=[|｜][^<>\s]{1,40}>|\w{1,40}\|>|/?s>|[be]os>|(start|end)_of_\w+>|seed:|SPECIAL_)"
+    r"<(?=[|｜][^<>\s]{1,40}>|\w{1,40}\|>|/?s>|[be]os>|(start|end)_of_\w+>|seed:|SPECIAL_"
+    r"|/?tool_(call|response)>)"
     r"|\[(?=/?(INST|SYSTEM_PROMPT|TOOL_\w+|AVAILABLE_TOOLS)]|gMASK])"
 )
 _BREAK = "\u200b"  # a space of no width
@@ -36,8 +39,13 @@ class ServerEngine(Engine):
         super().__init__()
         self.server, self.thinking = server, thinking
         self._last: list[Message] = []
-        self._counted: tuple[list[Message], bool | None, int] = ([], None, 0)
+        self._counted: tuple[list[Message], Any, int] = ([], None, 0)
         self._told: set[str] = set()
+
+    @property
+    def knows_tools(self) -> bool:
+        about = {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}
+        return self.server.shows("tool", tools=[{"type": "function", "function": about}])
 
     def steps(self, turn: Turn) -> Steps:
         """Ask, and ask again if the server refuses in a way that another request can cure."""
@@ -45,7 +53,8 @@ class ServerEngine(Engine):
         # chat merely grows; after an undo, an edit or a load, all of it is offered again.
         if turn.window.messages[: len(self._last)] != self._last or not self._last:
             turn.reply.dropped_turns = 0
-        self._last = turn.window.messages
+        self._last = turn.window.messages if turn.shown else self._last
+        turn.expect_calls(OPENINGS["<tool_call>"])  # some servers leave calls in the text
         dropped, most = turn.reply.dropped_turns, turn.window.droppable
         unknown = set(self.server.unknown_fields)
         formats = [  # the ways to send a schema: the standard one, then an older one
@@ -82,13 +91,13 @@ class ServerEngine(Engine):
     def _check_count(self, turn: Turn) -> None:
         """Some servers trim a long prompt without a word. Only their token count shows it."""
         sent, counted = turn.window.without(turn.reply.dropped_turns), turn.reply.prompt_tokens
-        if not counted:
+        if not counted or not turn.shown:
             return
-        known, thinking, least = self._counted
-        if sent[: len(known)] != known or thinking != self.thinks(turn):
+        known, setting, least = self._counted
+        if sent[: len(known)] != known or setting != (self.thinks(turn), turn.tools):
             known, least = [], 0
-        least += sum(len(_TOKEN_OR_MORE.findall(m["content"])) + 1 for m in sent[len(known) :])
-        self._counted = sent, self.thinks(turn), max(counted, least)
+        least += sum(len(_TOKEN_OR_MORE.findall(text_of(m))) + 1 for m in sent[len(known) :])
+        self._counted = sent, (self.thinks(turn), turn.tools), max(counted, least)
         if counted < least:
             message = (
                 f"The server read only {counted} tokens of a prompt that has at least {least}, "
@@ -123,12 +132,21 @@ class ServerEngine(Engine):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _attempt(self, turn: Turn, dropped: int, options: dict[str, Any]) -> Steps:
-        # A typed control token is broken, so that the server reads it as the text that it is.
         typed = turn.window.without(dropped)
-        messages = [
-            {**message, "content": _CONTROL_START.sub(rf"\g<0>{_BREAK}", message["content"])}
-            for message in typed
-        ]
+        if any(map(calls_of, typed)) and not self.knows_tools:
+            typed = in_words(typed)
+        for url in (url for message in typed for url in images_of(message)):
+            content = [
+                {"type": "image_url", "image_url": {"url": url}},
+                {"type": "text", "text": "Hi"},
+            ]
+            if not self.server.shows("image", content):
+                raise ValueError(
+                    "This server's model cannot see images. Serve a vision model, with its "
+                    "projector (llama-server --mmproj)."
+                )
+        # A typed control token is broken, so that the server reads it as the text that it is.
+        messages = every_text(typed, lambda text: _CONTROL_START.sub(rf"\g<0>{_BREAK}", text))
         try:
             with closing(self.server.stream(messages, options)) as chunks:
                 yield from _read(chunks, turn, dropped, _BREAK if messages != typed else "")
@@ -137,12 +155,12 @@ class ServerEngine(Engine):
             # Asked for one token with no stream, it says why.
             if turn.reply.first_token_s is None:
                 options.pop("stream_options", None)
-                self.server.complete(messages, {**options, "max_tokens": 1})
+                self.server.count(messages, options)
             raise
 
 
 def _read(chunks: Any, turn: Turn, dropped: int, added: str) -> Steps:
-    reason = None
+    reason, calls = None, dict[Any, dict[str, str]]()
     for chunk in chunks:
         if usage := chunk.get("usage"):
             turn.reply.prompt_tokens = usage.get("prompt_tokens")
@@ -153,7 +171,14 @@ def _read(chunks: Any, turn: Turn, dropped: int, added: str) -> Steps:
             delta = choice.get("delta") or {}
             text = (delta.get("content") or "").replace(added, "")  # the model may copy it
             reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
-            if text or reasoning:
+            for part in delta.get("tool_calls") or []:
+                call = calls.setdefault(
+                    part.get("index", len(calls)), {"name": "", "arguments": ""}
+                )
+                function = part.get("function") or {}
+                call["name"] = function.get("name") or call["name"]
+                call["arguments"] += function.get("arguments") or ""
+            if text or reasoning or calls:
                 turn.drop(dropped)
                 turn.write(text, reasoning)
             reason = choice.get("finish_reason") or reason
@@ -172,6 +197,8 @@ def _read(chunks: Any, turn: Turn, dropped: int, added: str) -> Steps:
         fix = "Shorten the message, or give it a larger context."
         raise ContextOverflowError(f"The server had no room to answer. {fix}")
     turn.drop(dropped)
+    for call in calls.values() if turn.tools else ():
+        turn.calls.append((call["name"], decoded(call["arguments"].replace(added, ""))))
     turn.finish("length" if reason == "length" else "stop")
 
 
@@ -193,6 +220,7 @@ def request_options(turn: Turn, thinking: bool | None, form: Any) -> dict[str, A
         "seed": secrets.randbelow(2**31) if sampling.seed is None else sampling.seed,
         "chat_template_kwargs": None if thinking is None else {"enable_thinking": thinking},
         "response_format": None if turn.schema is None else form,
+        "tools": turn.tools or None,
         "stream_options": {"include_usage": True},
     }
     return {name: value for name, value in options.items() if value is not None}

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import llama_cpp as lib
 from llama_cpp.llama_chat_format import guess_chat_format_from_gguf_metadata
 
-from ...errors import TemplateError
+from ...content.messages import Message
+from ...errors import TemplateError, library
 from ...forks import new_lock
 from ...shelf import read_state, write_state
 from ...turn import Turn
@@ -70,7 +71,8 @@ def read_vocabulary(llm: lib.Llama) -> Vocabulary:
 
 def identity(llm: lib.Llama) -> str:
     """Everything that a saved KV cache depends on: the files, the library and the settings."""
-    paths = [path for path in (llm.model_path, llm.lora_path) if path and os.path.exists(path)]
+    paths: Any = [llm.model_path, llm.lora_path, getattr(llm, "projector", None)]
+    paths = [path for path in paths if path and os.path.exists(path)]
     files = [(os.path.realpath(p), os.path.getsize(p), os.path.getmtime(p)) for p in paths]
     names = [field[0] for field in llm.context_params._fields_]
     names = [name for name in names if name.startswith(("rope", "yarn", "type_", "att", "flash"))]
@@ -91,7 +93,7 @@ class LlamaEngine(LocalEngine):
                 with (cache := SharedCache(llm)).in_use():
                     _models[llm] = cache, read_vocabulary(llm), identity(llm)
         self.cache, vocabulary, self._identity = _models[llm]
-        self.lock = self.cache.lock
+        self.lock, self.can_cut = self.cache.lock, self.cache.can_cut
         special = [*vocabulary.control.values(), *vocabulary.added.values()]
         with self.cache.in_use():
             self.context_size = self.longest_context = llm.n_ctx()
@@ -101,12 +103,31 @@ class LlamaEngine(LocalEngine):
         prompter = Prompter(own_template(llm) if template is None else template, vocabulary)
         super().__init__(prompter, ends, thinking)
 
-    def fit(self, turn: Turn) -> tuple[list[int], str]:
+    def tokens(self, messages: list[Message], turn: Turn) -> tuple[list[int], str]:
         with self.cache.in_use():
-            return super().fit(turn)
+            return super().tokens(messages, turn)
 
-    def decoder(self) -> Callable[[int], str]:
-        vocab, hidden, buffer = self._vocab, self.hidden, ctypes.create_string_buffer(1024)
+    def image_tokens(self, url: str) -> list[int]:
+        if not getattr(self.llm, "projector", None):
+            raise ValueError(
+                "This model cannot see images: it has no projector. Load a vision model, or name "
+                "this one's mmproj file: aidemo.load(model, projector=FILE)."
+            )
+        from .vision import Vision
+
+        self.cache.vision = self.cache.vision or Vision(self.llm)
+        return self.cache.vision.tokens(url)
+
+    def grammar_tokenizer(self) -> Any:
+        if self.cache.grammar_tokenizer is None:
+            make = library(
+                "llguidance.llamacpp", "Schemas need", "llguidance"
+            ).lltokenizer_from_vocab
+            self.cache.grammar_tokenizer = make(self._vocab, eos_token=sorted(self.ends))
+        return self.cache.grammar_tokenizer
+
+    def decoder(self, hidden: set[int]) -> Callable[[int], str]:
+        vocab, buffer = self._vocab, ctypes.create_string_buffer(1024)
         utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # waits for a whole character
 
         def to_text(token: int) -> str:
@@ -146,9 +167,11 @@ class LlamaEngine(LocalEngine):
             # Stop before the next question, whatever it is: some caches cannot be cut back.
             *history, _ = turn.window.without(turn.reply.dropped_turns)
             history.append({"role": "user", "content": "?"})
-            other, _ = self.prompter.tokens(history, self.thinking)
+            other, _ = self.tokens(history, turn)
             if tokens := prompt[: shared_start(prompt, other)]:
-                self.cache.step(self.llm, self, Slot(Job(tokens)))
+                slot = Slot(Job(tokens))
+                while slot.job.read < len(tokens):
+                    self.cache.step(self.llm, self, slot)
                 write_state(path, self._identity, self.cache.snapshot(tokens))
 
     def load_state(self, path: Path) -> None:
@@ -166,4 +189,6 @@ class LlamaEngine(LocalEngine):
         assert job.turn
         with self.cache.in_use():
             sampler = Sampler(self._vocab, job)
-        return Slot(job, 0, sampler, Drafter() if job.turn.sampling.draft else None)
+            self.start_guide(job)
+        drafts = job.turn.sampling.draft and min(job.tokens) >= 0  # an image cannot be guessed
+        return Slot(job, 0, sampler, Drafter() if drafts else None)

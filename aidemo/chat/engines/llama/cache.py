@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import llama_cpp as lib
@@ -11,7 +12,7 @@ import numpy as np
 
 from ...forks import new_lock
 from ...shelf import Shelf, State
-from ..local import Job, shared_start
+from ..local import ImageToken, Job, shared_start
 from .loop import Loop, Slot
 
 _WORTH_KEEPING = 32  # fewer tokens than this are quick to read again
@@ -29,7 +30,12 @@ class SharedCache:
         with self.in_use():
             llm._stack.callback(self._close)  # llm.close() runs this before it frees anything
             self.loop = Loop(llm.ctx)
-        self.shelf = Shelf()
+            self.can_cut = not (
+                lib.llama_model_is_recurrent(llm.model) or lib.llama_model_is_hybrid(llm.model)
+            )
+        self.shelf, self.checkpoints = Shelf(), Shelf()
+        self.vision: Any = None  # made for the first image
+        self.grammar_tokenizer: Any = None  # and this, for the first schema
         self._job: Job | None = None  # job.tokens[: job.read] are in the cache
         self._chat: weakref.ref[object] | None = None
         self._mark = -1  # left in llm.input_ids[0], which the Llama overwrites when it is used
@@ -46,7 +52,7 @@ class SharedCache:
     def _close(self) -> None:
         self._closed = True  # a turn in another thread fails at its next step
         with self.lock:  # and until then, the model must stay
-            pass
+            self.vision = self.grammar_tokenizer = None
 
     def step(self, llm: lib.Llama, chat: object, slot: Slot) -> None:
         """Advance one chat. Anything else may have used the model since its last step."""
@@ -58,8 +64,15 @@ class SharedCache:
                 # The Llama is told that its cache is empty, so it never relies on our tokens.
                 llm.n_tokens, llm.input_ids[0] = 0, self._mark
                 self._switch(chat, slot.job)
+            job = slot.job
             try:
-                self.loop.step([slot])
+                if isinstance(token := job.tokens[job.read], ImageToken):
+                    self.vision.read(self.loop.ctx, token, job.read)
+                    job.read += sum(1 for _ in takewhile(token.__eq__, job.tokens[job.read :]))
+                else:
+                    self.loop.step([slot])
+                if job.read == job.checkpoint:
+                    self.checkpoints.put(chat, self.snapshot(job.tokens[: job.read]))
             finally:
                 self._length = self.loop.length(0)
 
@@ -74,16 +87,21 @@ class SharedCache:
         last_chat = self._chat() if self._chat else None
         self._job = None  # an interrupt from here on leaves the cache marked as unknown
         wanted = job.tokens[:-1]  # the last token is always read, to get its logits
-        keep, own = shared_start(held, wanted), self.shelf.take(chat)
-        restore = own is not None and shared_start(own.tokens, wanted) > keep
+
+        def usable(tokens: list[int]) -> int:
+            shared = shared_start(tokens, wanted)
+            return shared if self.can_cut or shared == len(tokens) else 0
+
+        keep, kept = usable(held), [self.shelf.take(chat), self.checkpoints.get(chat)]
+        own = max(filter(None, kept), key=lambda state: usable(state.tokens), default=None)
         if (
             last_chat not in (None, chat)
             and len(held) - keep >= _WORTH_KEEPING
             and self.shelf.make_room(lib.llama_state_seq_get_size(self.loop.ctx, 0))
         ):
             self.shelf.put(last_chat, self.snapshot(held))
-        if own and restore:
+        if own and usable(own.tokens) > keep:
             loaded = lib.llama_state_seq_set_data(self.loop.ctx, _pointer(own.cache), own.size, 0)
-            keep = shared_start(own.tokens, wanted) if loaded else 0
+            keep = usable(own.tokens) if loaded else 0
         job.reuse(keep if self.loop.cut(0, keep) else 0)
         self._job, self._chat = job, weakref.ref(chat)

@@ -6,7 +6,10 @@ which rows are in the batch.
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import llama_cpp as lib
@@ -44,13 +47,14 @@ class Loop:
             job, guess = slot.job, []
             if slot.drafter and len(job.tokens) > job.prompt_tokens:
                 guess = slot.drafter.guess(job.tokens, room=job.limit - len(job.tokens) - 1)
-            unread = job.tokens[job.read :] + guess
+            unread = [*takewhile(lambda token: token >= 0, job.unread()), *guess]  # up to an image
             rows += [(slot, position, token) for position, token in enumerate(unread, job.read)]
             if guess:
                 guesses.append((slot, len(job.tokens), len(guess)))
         for start in range(0, len(rows), self._capacity):
             batch = rows[start : start + self._capacity]
-            self._decode(batch)
+            with self._stoppable(batch):
+                self._decode(batch)
             self._sample(batch)
         for slot, known, guessed in guesses:
             assert slot.drafter
@@ -76,6 +80,24 @@ class Loop:
             return True
         lib.llama_memory_seq_rm(self.memory, sequence, -1, -1)
         return False
+
+    @contextmanager
+    def _stoppable(self, rows: list[Row]) -> Iterator[None]:
+        """A CPU takes seconds over one batch, so it asks between operations whether to stop."""
+        turn = rows[0][0].job.turn
+        if len(rows) == 1 or not (turn and turn.cancelled):
+            yield
+            return
+        turn.check_cancelled()
+        ask: Any = lib.ggml_abort_callback(lambda _: turn.cancelled and turn.cancelled.is_set())
+        lib.llama_set_abort_callback(self.ctx, ask, None)
+        try:
+            yield
+        except RuntimeError:
+            turn.check_cancelled()
+            raise
+        finally:
+            lib.llama_set_abort_callback(self.ctx, lib.ggml_abort_callback(), None)
 
     def _decode(self, rows: list[Row]) -> None:
         batch = self._batch

@@ -1,4 +1,4 @@
-"""Choosing the next token with llama.cpp's samplers and, for a schema, its grammar."""
+"""Choosing the next token with llama.cpp's samplers."""
 
 import ctypes
 import math
@@ -9,12 +9,9 @@ from typing import Any
 import llama_cpp as lib
 import numpy as np
 
-from ...errors import NonFiniteLogitsError, SchemaError
+from ...errors import NonFiniteLogitsError
 from ...sampling import PENALTY_WINDOW, Sampling
 from ..local import Job
-from .grammar import grammar_rules
-
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
 def _stages(options: Sampling, size: int) -> list[Any]:
@@ -47,20 +44,13 @@ class Sampler:
 
     def __init__(self, vocab: Any, job: Job) -> None:
         assert job.turn
-        self._job, options, schema = job, job.turn.sampling, job.turn.schema
+        self._job, options = job, job.turn.sampling
         self._size = lib.llama_vocab_n_tokens(vocab)
         self._row = ctypes.c_float * self._size
         self._chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         weakref.finalize(self, lib.llama_sampler_free, self._chain)
         for stage in _stages(options, self._size):
             lib.llama_sampler_chain_add(self._chain, stage)
-        self._grammar: Any = None
-        if schema is not None:
-            rules = grammar_rules(schema).encode()
-            self._grammar = lib.llama_sampler_init_grammar(vocab, rules, b"root")
-            if not self._grammar:
-                raise SchemaError("llama.cpp cannot make a grammar of this. Simplify its patterns.")
-            weakref.finalize(self, lib.llama_sampler_free, self._grammar)
 
     def sample(self, ctx: Any, row: int) -> int:
         """Choose what follows the token in this row of the batch that was just decoded."""
@@ -68,25 +58,5 @@ class Sampler:
         logits = np.frombuffer(self._row.from_address(address), np.float32)
         if not math.isfinite(logits[logits.argmax()]):  # argmax stops at the first NaN
             raise NonFiniteLogitsError
-        self._job.discourage_circles(logits)
-        if not self._grammar:
-            return lib.llama_sampler_sample(self._chain, ctx, row)
-        self._forbid_bad_json(logits)
-        token = lib.llama_sampler_sample(self._chain, ctx, row)
-        lib.llama_sampler_accept(self._grammar, token)
-        return token
-
-    def _forbid_bad_json(self, logits: np.ndarray) -> None:
-        # Asking the grammar about every token is slow, so the likeliest are tried first.
-        for count in (min(256, self._size), self._size):
-            candidates = np.zeros(count, _CANDIDATE)
-            candidates["id"] = np.argpartition(logits, -count)[-count:]
-            candidates["logit"] = logits[candidates["id"]]
-            pointer = candidates.ctypes.data_as(lib.llama_token_data_p)
-            array: Any = ctypes.byref(lib.llama_token_data_array(pointer, count, -1, False))
-            lib.llama_sampler_apply(self._grammar, array)
-            if np.isfinite(candidates["logit"]).any():
-                logits[:] = -np.inf
-                logits[candidates["id"]] = candidates["logit"]
-                return
-        raise SchemaError("No token can continue this JSON: the schema allows no value.")
+        self._job.steer(logits)
+        return lib.llama_sampler_sample(self._chain, ctx, row)

@@ -1,0 +1,1 @@
+"""What a message can hold: text, images, JSON that fits a schema, and calls of tools."""
