@@ -64,12 +64,11 @@ def attempts(wanted: list[Requirement], have: dict[str, str], cuda: int | None) 
 def install(wanted: list[Requirement], machine: Machine) -> None:
     """Install what is missing. pip is never given the engine, which it would compile."""
     wanted = [each for each in wanted if each.name != ENGINE]
-    missing = unmet(wanted)
-    if not missing:
+    if not unmet(wanted):
         return
-    names, have = ", ".join(each.name for each in missing), versions()
+    have = versions()
     links = cpu_torch_links(wanted, have, machine)
-    chosen = without_needless(_resolve(names, wanted, links, machine), have)
+    chosen = without_needless(_resolve(wanted, have, links, newest_cuda(machine)), have)
     pins = [f"{name}=={version}" for name, version in chosen.items()]
     with undone_if_harmful(list(chosen)):
         run(Step(f"Installing {len(pins)} packages", ("install", "--no-deps", *links, *pins)))
@@ -77,21 +76,23 @@ def install(wanted: list[Requirement], machine: Machine) -> None:
 
 
 def _resolve(
-    names: str, wanted: list[Requirement], links: list[str], machine: Machine
+    wanted: list[Requirement], have: dict[str, str], links: list[str], cuda: int | None
 ) -> dict[str, str]:
     """The packages that pip would add or replace, with their versions. Nothing changes yet."""
-    title, cuda, conflict = f"Choosing versions of {names}", newest_cuda(machine), ""
-    for limits in attempts(wanted, versions(), cuda):
+    title = f"Choosing versions of {', '.join(each.name for each in unmet(wanted))}"
+    conflict = ""
+    for limits in attempts(wanted, have, cuda):
         with tempfile.TemporaryDirectory() as scratch:
             report = Path(scratch, "report.json")
             options = ("--dry-run", "--report", str(report), *links)
             try:
                 run(Step(title, ("install", *options, *map(str, wanted), *limits)))
             except ConflictError as error:  # a dropped connection is no reason to replace torch
-                conflict, title = str(error), "Trying again, with fewer packages held back"
-                continue
-            found = [each["metadata"] for each in json.loads(report.read_bytes())["install"]]
-        return {canonical(fields["name"]): fields["version"] for fields in found}
+                conflict = str(error)
+                title = "Trying again, with fewer packages held back"
+            else:
+                found = [each["metadata"] for each in json.loads(report.read_bytes())["install"]]
+                return {canonical(fields["name"]): fields["version"] for fields in found}
     if cuda and cuda < 13 and any(each.name == "torch" for each in wanted):
         conflict += f"\nThis machine runs CUDA {cuda}, and no torch for that fits these packages. "
         conflict += "torch was left alone. Use an image or a driver with CUDA 13."

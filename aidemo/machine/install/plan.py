@@ -17,6 +17,7 @@ OFFICIAL_GLIBC = (2, 35)  # what its CUDA wheels need
 OFFICIAL_CUDA = ((11, 8), (12, 1), (12, 2), (12, 3), (12, 4), (12, 5), (13, 0), (13, 2))
 NOT_ON_WINDOWS = ((12, 1), (12, 2), (12, 3))
 OFFICIAL_GPUS = {11: range(60, 90), 12: range(60, 1000), 13: range(75, 1000)}
+NO_GPU = "No GPU is visible. To compile for one, name it: --arch 75 is a T4."
 
 
 @dataclass(frozen=True)
@@ -91,22 +92,23 @@ def slow_start(machine: Machine, engine: EngineState) -> str | None:
 
 def make_plan(machine: Machine, options: Options) -> InstallPlan:
     if options.wheel:
-        title, source = f"Install {options.wheel.name}", str(options.wheel)
-        return InstallPlan((Route(title, source, offloads=bool(machine.gpus)),))
+        title = f"Install {options.wheel.name}"
+        return InstallPlan((Route(title, str(options.wheel), offloads=bool(machine.gpus)),))
     present = tuple(sorted({gpu.architecture for gpu in machine.gpus}))
     targets = tuple(sorted(set(options.architectures))) or present
     if options.build:
         return _compile_plan(machine, options, targets)
+    kept = _kept_wheel(machine, targets)
     if targets != present:  # a wheel for other machines, or for this one once it has a GPU
-        if kept := _kept_wheel(machine, targets, options.quick):
+        if kept and (options.quick or not kept.recipe.quick):
             return InstallPlan(notes=(f"Nothing to do: such a wheel is kept at {kept.path}",))
         return _compile_plan(machine, options, targets)
     if fits(machine):
         return InstallPlan(notes=(f"Nothing to do: llama-cpp-python {machine.engine}.",))
     ready = []  # the ways that need no compiler: a wheel built earlier, then the official one
-    if kept := _kept_wheel(machine, targets, quick=True):
-        runtime = _runtime_steps(machine, kept.recipe.cuda[0]) if kept.recipe.cuda else ()
+    if kept:
         title = f"Install the kept wheel {kept.recipe.key}"
+        runtime = _runtime_steps(machine, kept.recipe.cuda)
         ready.append(Route(title, kept.path, runtime, offloads=bool(targets)))
     if options.official and (official := _official_route(machine, options, targets)):
         ready.append(official)
@@ -132,90 +134,78 @@ def _settle_for_cpu(machine: Machine, options: Options, ready: list[Route]) -> I
     return InstallPlan((*ready, *cpu.routes), notes, cpu.obstacles, optional)
 
 
-def _kept_wheel(machine: Machine, targets: tuple[int, ...], quick: bool) -> Kept | None:
+def _kept_wheel(machine: Machine, targets: tuple[int, ...]) -> Kept | None:
     """The best kept wheel that runs here: a full build before a quick one."""
-
-    def runs(recipe: Recipe) -> bool:
-        if recipe.system != machine.system or recipe.glibc > machine.glibc:
-            return False
-        if recipe.cuda is None:
-            return not targets and recipe.cpu_features == machine.cpu_features
-        return (
-            bool(targets)
-            and set(targets) <= set(recipe.architectures)
-            and set(recipe.cpu_features) <= set(machine.cpu_features)
-            and recipe.cuda[0] <= (machine.driver or recipe.cuda)[0]
-            and (quick or not recipe.quick)
-        )
-
-    fitting = [each for each in machine.kept if runs(each.recipe)]
+    fitting = [each for each in machine.kept if _runs(each.recipe, machine, targets)]
     return min(fitting, key=lambda each: each.recipe.quick, default=None)
+
+
+def _runs(recipe: Recipe, machine: Machine, targets: tuple[int, ...]) -> bool:
+    if recipe.system != machine.system or recipe.glibc > machine.glibc:
+        return False
+    if recipe.cuda is None:
+        return not targets and recipe.cpu_features == machine.cpu_features
+    if machine.driver and recipe.cuda[0] > machine.driver[0]:
+        return False
+    has_the_gpus = bool(targets) and set(targets) <= set(recipe.architectures)
+    return has_the_gpus and set(recipe.cpu_features) <= set(machine.cpu_features)
 
 
 def _official_cuda(machine: Machine, targets: tuple[int, ...]) -> tuple[int, int] | None:
     """The newest official CUDA that driver and GPUs run, preferring libraries already here."""
-    if machine.system not in ("linux-x86_64", "windows-amd64") or not machine.driver:
-        return None
-    versions = [
-        version
-        for version in OFFICIAL_CUDA
-        if version <= machine.driver and all(t in OFFICIAL_GPUS[version[0]] for t in targets)
-    ]
-    if not machine.is_linux:  # there, the libraries come only with a toolkit
+    if machine.system == "linux-x86_64" and machine.glibc >= OFFICIAL_GLIBC:
+        offered = list(OFFICIAL_CUDA)
+    elif machine.system == "windows-amd64":  # there, the libraries come only with a toolkit
         majors = {toolkit.version[0] for toolkit in machine.toolkits}
-        versions = [each for each in versions if each[0] in majors and each not in NOT_ON_WINDOWS]
-    return max(versions, key=lambda each: (each[0] in machine.cuda_runtimes, each), default=None)
+        offered = [v for v in OFFICIAL_CUDA if v[0] in majors and v not in NOT_ON_WINDOWS]
+    else:
+        return None
+    for_driver = [v for v in offered if machine.driver and v <= machine.driver]
+    for_gpus = [v for v in for_driver if all(gpu in OFFICIAL_GPUS[v[0]] for gpu in targets)]
+    return max(for_gpus, key=lambda v: (v[0] in machine.cuda_runtimes, v), default=None)
 
 
 def _official_route(machine: Machine, options: Options, targets: tuple[int, ...]) -> Route | None:
-    tag = "metal" if machine.system == "darwin-arm64" else "cpu"
-    runtime: tuple[Step, ...] = ()
     cuda = _official_cuda(machine, targets) if targets else None
-    if targets:
-        old_linux = machine.is_linux and machine.glibc < OFFICIAL_GLIBC
-        if cuda is None or old_linux or machine.has_old_conda:
-            return None
-        tag, runtime = f"cu{cuda[0]}{cuda[1]}", _runtime_steps(machine, cuda[0])
+    if targets and (cuda is None or machine.has_old_conda):
+        return None
+    without_cuda = "metal" if machine.system == "darwin-arm64" else "cpu"
+    tag = f"cu{cuda[0]}{cuda[1]}" if cuda else without_cuda
     folder = f"{machine.cache}/downloads/{tag}"
+    page = f"{OFFICIAL_INDEX}/{tag}/llama-cpp-python/"
+    briefly = ("--no-deps", "--no-cache-dir", "--timeout", "5", "--retries", "1")
     # With --extra-index-url, pip would compile a newer source release instead, for the CPU.
-    only_there = ("--only-binary", ":all:", "--no-index", "--find-links")
-    command = (
-        *("download", "--no-deps", "--no-cache-dir", "--timeout", "5", "--retries", "1"),
-        *(*only_there, f"{OFFICIAL_INDEX}/{tag}/llama-cpp-python/"),
-        *("--dest", folder, str(supported_engine())),
-    )
+    only_there = ("--only-binary", ":all:", "--no-index", "--find-links", page)
+    command = ("download", *briefly, *only_there, "--dest", folder, str(supported_engine()))
     download = Step(f"Downloading the official {tag} wheel", command, options.proxy, impatient=True)
-    return Route(f"Install the official {tag} wheel", folder, (download, *runtime), bool(cuda))
+    steps = (download, *_runtime_steps(machine, cuda))
+    return Route(f"Install the official {tag} wheel", folder, steps, offloads=bool(cuda))
 
 
-def _runtime_steps(machine: Machine, major: int) -> tuple[Step, ...]:
-    if major in machine.cuda_runtimes or not machine.is_linux:
+def _runtime_steps(machine: Machine, cuda: tuple[int, int] | None) -> tuple[Step, ...]:
+    if cuda is None or cuda[0] in machine.cuda_runtimes or not machine.is_linux:
         return ()
-    packages = [recipes.nvidia_package(name, major) for name in ("cuda-runtime", "cublas")]
-    return (Step(f"Installing CUDA {major}'s libraries", ("install", *packages)),)
+    packages = [recipes.nvidia_package(name, cuda[0]) for name in ("cuda-runtime", "cublas")]
+    return (Step(f"Installing CUDA {cuda[0]}'s libraries", ("install", *packages)),)
 
 
 def _compile_plan(machine: Machine, options: Options, targets: tuple[int, ...]) -> InstallPlan:
-    obstacles, notes, toolkit = recipes.machine_obstacles(machine), [], None
-    if targets and machine.is_linux:
-        verdicts = {t: recipes.toolkit_obstacles(machine, t, targets) for t in machine.toolkits}
-        toolkit = min(verdicts, key=lambda each: len(verdicts[each]), default=None)
-        obstacles += verdicts[toolkit] if toolkit else [recipes.no_toolkit(machine)]
-    if not targets and machine.is_linux:
-        notes.append("No GPU is visible. To compile for one, name it: --arch 75 is a T4.")
-    if obstacles:
-        return InstallPlan(notes=tuple(notes), obstacles=tuple(obstacles))
+    candidates = machine.toolkits if targets and machine.toolkits else (None,)
+    verdicts = {each: tuple(recipes.obstacles(machine, each, targets)) for each in candidates}
+    toolkit = min(verdicts, key=lambda each: len(verdicts[each]))
+    notes = (NO_GPU,) if machine.is_linux and not targets else ()
+    if verdicts[toolkit]:
+        return InstallPlan(notes=notes, obstacles=verdicts[toolkit])
     if toolkit:
         recipe = recipes.cuda_recipe(machine, toolkit, targets, options.quick)
         listed = ", ".join(map(str, targets))
         title = f"Compile with CUDA {dotted(toolkit.version)} for architecture {listed}"
-        notes += [recipes.QUICK_COSTS] if options.quick else []
+        notes = (recipes.QUICK_COSTS,) if options.quick else ()
     else:
         recipe, title = recipes.cpu_recipe(machine), "Compile for this CPU"
     folder = f"{machine.wheel_folder}/{recipe.key}"
-    jobs = options.jobs or recipes.parallel_jobs(machine)
-    steps = tuple(recipes.compile_steps(machine, recipe, toolkit, jobs, folder))
+    steps = recipes.compile_steps(machine, recipe, toolkit, options.jobs, folder)
     # A CUDA wheel cannot even be imported without a driver, so it must not replace what works.
     here = bool(machine.gpus) and all(gpu.architecture in targets for gpu in machine.gpus)
     route = Route(title, folder, steps, bool(targets), recipe, installs=here or not targets)
-    return InstallPlan((route,), tuple(notes))
+    return InstallPlan((route,), notes)

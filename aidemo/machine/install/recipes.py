@@ -1,7 +1,7 @@
 """How to compile llama-cpp-python on a given machine, or why it cannot be. Nothing runs here."""
 
 import shlex
-from pathlib import PurePosixPath
+from collections.abc import Iterator
 
 from aidemo.machine.extras import ENGINE, release, supported_engine
 from aidemo.machine.facts import Machine, dotted
@@ -11,7 +11,6 @@ from aidemo.machine.toolkits import PARTS, Toolkit
 from aidemo.machine.wheels import Recipe
 
 BYTES_PER_JOB = 5 * GIB // 4  # no compiler process was seen to pass 1 GB
-BUILD_BYTES = 3 * GIB
 
 LEAN_FLAGS = (
     # A wheel cannot hold links, so without these two it holds each library six times.
@@ -51,54 +50,47 @@ def cuda_recipe(machine: Machine, toolkit: Toolkit, gpus: tuple[int, ...], quick
     return Recipe(*basis, cuda=toolkit.version, architectures=gpus, quick=quick)
 
 
-def no_toolkit(machine: Machine) -> str:
-    packages = ["cuda-nvcc-impl", "cuda-driver-dev", *dict.fromkeys(PARTS.values())]
-    packages += [f"cuda-version={dotted(machine.driver)}"] if machine.driver else []
-    command = f"conda install -c conda-forge {' '.join(packages)}"
-    return f"There is no CUDA toolkit (nvcc). Install one, for example: {command}"
-
-
-def machine_obstacles(machine: Machine) -> list[str]:
-    """Why any compile would fail here."""
-    found = []
+def obstacles(machine: Machine, toolkit: Toolkit | None, targets: tuple[int, ...]) -> Iterator[str]:
+    """Why this compile would fail, minutes into the build or at the first token."""
     if not machine.is_linux:
-        return ["aidemo compiles only on Linux. Download a wheel and pass it with --wheel."]
+        yield "aidemo compiles only on Linux. Download a wheel and pass it with --wheel."
+        return
     if machine.compiler is None:
-        found.append("There is no C++ compiler. Run: apt install build-essential")
+        yield "There is no C++ compiler. Run: apt install build-essential"
     if machine.memory_bytes < GIB:
-        found.append("Compiling needs 1 GiB of free memory. Stop other notebooks' kernels.")
-    if machine.temp_bytes < BUILD_BYTES:
-        found.append("Compiling needs 3 GiB of free disk. Point TMPDIR at a larger disk.")
-    return found
+        yield "Compiling needs 1 GiB of free memory. Stop other notebooks' kernels."
+    if machine.temp_bytes < 3 * GIB:
+        yield "Compiling needs 3 GiB of free disk. Point TMPDIR at a larger disk."
+    if toolkit:
+        for fault in _faults(toolkit, machine, targets):
+            yield f"The CUDA {dotted(toolkit.version)} toolkit {fault}"
+    elif targets:
+        packages = ["cuda-nvcc-impl", "cuda-driver-dev", *dict.fromkeys(PARTS.values())]
+        packages += [f"cuda-version={dotted(machine.driver)}"] if machine.driver else []
+        command = f"conda install -c conda-forge {' '.join(packages)}"
+        yield f"There is no CUDA toolkit (nvcc). Install one, for example: {command}"
 
 
-def toolkit_obstacles(machine: Machine, toolkit: Toolkit, targets: tuple[int, ...]) -> list[str]:
-    """Why this toolkit would fail, minutes into the build or at the first token."""
-    name, found = f"The CUDA {dotted(toolkit.version)} toolkit", []
+def _faults(toolkit: Toolkit, machine: Machine, targets: tuple[int, ...]) -> Iterator[str]:
     if toolkit.missing:
         packages = " ".join(dict.fromkeys(PARTS[part] for part in toolkit.missing))
         fix = f"Complete it ({packages}), or point CUDA_HOME at a complete one."
-        found.append(f"{name} lacks {', '.join(toolkit.missing)}. {fix}")
+        yield f"lacks {', '.join(toolkit.missing)}. {fix}"
     # Machine code from any 12.x toolkit runs on any 12.x driver, so only the major must fit.
     if machine.driver and toolkit.version[0] > machine.driver[0]:
-        cause = f"{name} is newer than the driver, which runs CUDA {dotted(machine.driver)}."
-        found.append(f"{cause} Point CUDA_HOME at a CUDA {machine.driver[0]} toolkit.")
+        fix = f"Point CUDA_HOME at a CUDA {machine.driver[0]} toolkit."
+        yield f"is newer than the driver, which runs CUDA {dotted(machine.driver)}. {fix}"
     for each in targets:
         if each not in toolkit.architectures:
             known = ", ".join(map(str, sorted(toolkit.architectures)))
             age = "an older" if each < min(toolkit.architectures, default=0) else "a newer"
             fix = f"Point CUDA_HOME at {age} toolkit."
-            found.append(f"{name} cannot compile for architecture {each}, only for {known}. {fix}")
+            yield f"cannot compile for architecture {each}, only for {known}. {fix}"
     family, _, version = (machine.compiler or "").partition(" ")
     if family == "gcc" and toolkit.newest_gcc and release(version)[0] > toolkit.newest_gcc:
         older = f"g++-{toolkit.newest_gcc}"
         fix = f"Run: apt install {older} && export CUDAHOSTCXX={older}"
-        found.append(f"{name} does not accept {machine.compiler}. {fix}")
-    return found
-
-
-def parallel_jobs(machine: Machine) -> int:
-    return max(1, min(machine.cpus, machine.memory_bytes // BYTES_PER_JOB))
+        yield f"does not accept {machine.compiler}. {fix}"
 
 
 def nvidia_package(name: str, major: int) -> str:
@@ -107,11 +99,11 @@ def nvidia_package(name: str, major: int) -> str:
 
 
 def compile_steps(
-    machine: Machine, recipe: Recipe, toolkit: Toolkit | None, jobs: int, folder: str
-) -> list[Step]:
+    machine: Machine, recipe: Recipe, toolkit: Toolkit | None, jobs: int | None, folder: str
+) -> tuple[Step, ...]:
     """The commands that leave a wheel in `folder`."""
-    steps, flags = [], list(recipe.flags)
-    flags.append(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={machine.package}/lean.cmake")
+    jobs = jobs or max(1, min(machine.cpus, machine.memory_bytes // BYTES_PER_JOB))
+    flags = [*recipe.flags, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={machine.package}/lean.cmake"]
     if toolkit:
         flags.append(f"-DCUDAToolkit_ROOT={toolkit.root}")
         flags.append(f"-DCMAKE_CUDA_COMPILER={toolkit.root}/bin/nvcc")
@@ -120,13 +112,14 @@ def compile_steps(
     # CMAKE_ARGS is split as a shell would, but a semicolon in it needs no quotes.
     flags = [shlex.quote(flag) if set(flag) & set(" '\"\\") else flag for flag in flags]
     env = {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs), "CMAKE_ARGS": " ".join(flags)}
+    steps = []
     if toolkit and not toolkit.has_nvml:  # without it, the build fails two minutes in
         major = toolkit.version[0]
-        target = PurePosixPath(machine.cache, f"nvml{major}")
-        fetch = ("install", "--no-deps", "--upgrade", "--target", str(target))
+        target = f"{machine.cache}/nvml{major}"
+        fetch = ("install", "--no-deps", "--upgrade", "--target", target)
         steps.append(Step("Fetching nvml.h", (*fetch, nvidia_package("nvml-dev", major))))
         env["CPATH"] = f"{target}/nvidia/{'nvml_dev' if major < 13 else f'cu{major}'}/include"
     # pip's cache does not know about CMAKE_ARGS: it would hand back an earlier CPU wheel.
     options = ("--verbose", "--no-deps", "--no-cache-dir", "--no-binary", ENGINE)
     command = ("wheel", *options, "--wheel-dir", folder, str(supported_engine()))
-    return [*steps, Step(f"Compiling llama.cpp, {jobs} at a time", command, env)]
+    return (*steps, Step(f"Compiling llama.cpp, {jobs} at a time", command, env))
