@@ -13,7 +13,7 @@ from aidemo.machine.extras import release
 from aidemo.machine.platforms import home, platform_name
 from aidemo.machine.probe import EngineState, probe
 from aidemo.machine.resources import GIB, Gpu, output_of
-from aidemo.machine.toolkits import Toolkit, conda_glibcxx, find_toolkits, runtime_majors
+from aidemo.machine.toolkits import Toolkit, find_toolkits, has_old_conda, runtime_majors
 
 
 def dotted(version: tuple[int, ...]) -> str:
@@ -41,16 +41,11 @@ class Machine:
     cache: str
     wheel_folder: str
     package: str  # the folder of aidemo.machine, whose lean.cmake a build names
-    conda_libstdcxx: tuple[int, ...] = ()  # the GLIBCXX version that a kernel here is held to
+    has_old_conda: bool = False  # its libstdc++ cannot load the official CUDA wheels
 
     @property
     def is_linux(self) -> bool:
         return self.system.startswith("linux")
-
-    @property
-    def has_old_conda(self) -> bool:
-        """Whether a kernel here lacks what the official CUDA wheels need."""
-        return bool(self.conda_libstdcxx) and self.conda_libstdcxx < (3, 4, 30)
 
     def __str__(self) -> str:
         gpus = [
@@ -113,7 +108,7 @@ def describe() -> Machine:
         cache=str(home()),
         wheel_folder=str(wheels.wheel_folder()),
         package=str(Path(__file__).parent),
-        conda_libstdcxx=conda_glibcxx(),
+        has_old_conda=has_old_conda(),
     )
 
 

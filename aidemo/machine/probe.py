@@ -14,28 +14,23 @@ import sys
 import tempfile
 from ctypes import c_bool, c_char_p, c_float, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from aidemo.machine import resources, toolkits
 from aidemo.machine.engine import import_llama_cpp
-from aidemo.machine.extras import ENGINE, installed_version
+from aidemo.machine.extras import ENGINE
 from aidemo.machine.failures import explain
 
 _GPU_TYPES = (1, 2)  # ggml's device types: 0 is the CPU, 3 a helper such as BLAS
-# The x86 instruction sets that a build can be tied to: llama.cpp's name, then Linux's.
-_INSTRUCTIONS = {
-    **{name: name.lower() for name in ("AVX", "AVX2", "AVX_VNNI", "BMI2", "F16C", "FMA")},
-    **{name: name.lower() for name in ("AVX512_VNNI", "AVX512_BF16", "AMX_INT8")},
-    "AVX512": "avx512f",
-    "AVX512_VBMI": "avx512vbmi",
-}
+# The x86 instruction sets that a build can be tied to, and the two that Linux spells otherwise.
+_INSTRUCTIONS = r"\b(AVX\w*|AMX_INT8|BMI2|F16C|FMA) = 1"
+_IN_LINUX = {"AVX512": "avx512f", "AVX512_VBMI": "avx512vbmi"}
 
 
 @dataclass(frozen=True)
 class EngineState:
-    """The state of a llama-cpp-python."""
-
     version: str | None = None  # None: not installed
     problem: str | None = None  # why it does not run
     gpus: tuple[str, ...] = ()  # the GPUs on which it computed the right answer
@@ -65,15 +60,13 @@ class EngineState:
 
 def probe(unpacked: Path | None = None) -> EngineState:
     """Try the installed llama-cpp-python, or a wheel that was unpacked into a folder."""
-    if unpacked is None:
-        version = installed_version(ENGINE)
-    else:
-        version = next(unpacked.glob("*.dist-info")).stem.partition("-")[2]
-    if version is None:
-        return EngineState()
     # The child must find what this process finds, such as an aidemo that is only on sys.path.
-    folders = [unpacked, *sys.path, Path(__file__).parents[2]]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(str(each) for each in folders if each)}
+    folders = [str(each) for each in (unpacked, *sys.path, Path(__file__).parents[2]) if each]
+    package = next(iter(metadata.distributions(name=ENGINE, path=folders)), None)
+    if package is None:
+        return EngineState()
+    version = package.version
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     with tempfile.TemporaryDirectory() as empty:  # a crash may leave a core file
         try:
             command = [sys.executable, "-m", __name__]
@@ -95,8 +88,8 @@ def probe(unpacked: Path | None = None) -> EngineState:
 
 def _missing_instructions(features: str, present: tuple[str, ...]) -> str | None:
     """Adding numbers may not touch an instruction on which the first real model would crash."""
-    used = [name for name in re.findall(r"(\w+) = 1", features) if name in _INSTRUCTIONS]
-    missing = [name for name in used if _INSTRUCTIONS[name] not in present]
+    used = re.findall(_INSTRUCTIONS, features)
+    missing = [name for name in used if _IN_LINUX.get(name, name.lower()) not in present]
     if not present or not missing:
         return None
     return f"it needs {', '.join(missing)}, which this CPU lacks. Run: aidemo install --build"

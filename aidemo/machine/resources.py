@@ -61,7 +61,8 @@ def _groups(controller: str) -> list[Path]:
     for line in text_of(PROC / "self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            root, group = CGROUP / controller if controllers else CGROUP, Path(name.lstrip("/"))
+            root = CGROUP / controller if controllers else CGROUP
+            group = Path(name.lstrip("/"))
             folders += [root / part for part in (group, *group.parents)]
     return folders
 

@@ -102,12 +102,10 @@ def conda_libstdcxx() -> Path | None:
     return path if path.is_file() else None
 
 
-def conda_glibcxx() -> tuple[int, ...]:
-    """The newest GLIBCXX that conda's library provides, such as (3, 4, 29); () without one."""
-    if not (path := conda_libstdcxx()):
-        return ()
-    found = re.findall(rb"GLIBCXX_3\.4\.(\d+)\0", path.read_bytes())
-    return (3, 4, max(map(int, found), default=0))
+def has_old_conda() -> bool:
+    """Whether a kernel here lacks what the official CUDA wheels need."""
+    path = conda_libstdcxx()
+    return path is not None and b"GLIBCXX_3.4.30\0" not in path.read_bytes()
 
 
 def conda_too_old() -> str:

@@ -234,12 +234,17 @@ def test_a_description_survives_json(tmp_path):
     assert read_machine(tmp_path / "env.json") == described
 
 
-def test_under_an_old_conda_the_official_cuda_wheel_gives_way_to_its_cure():
-    old = machine("autodl-4090", conda_libstdcxx=(3, 4, 29))
+def test_under_an_old_conda_the_official_cuda_wheel_gives_way_to_its_cure(monkeypatch, tmp_path):
+    def under_conda(symbols):
+        (tmp_path / "libstdc++.so.6").write_bytes(symbols)
+        return machine("autodl-4090", has_old_conda=toolkits.has_old_conda())
+
+    monkeypatch.setattr(toolkits, "conda_libstdcxx", lambda: tmp_path / "libstdc++.so.6")
+    old = under_conda(b"GLIBCXX_3.4.3\0GLIBCXX_3.4.29\0")
     assert titles(old) == ["Compile with CUDA 12.1 for architecture 89"]
     plan = make_plan(old, Options(compile_cuda=False))
     assert "cu124" not in str(plan) and "#   conda install" in str(plan)
-    assert "cu124" in titles(replace(old, conda_libstdcxx=(3, 4, 30)))[0]
+    assert "cu124" in titles(under_conda(b"GLIBCXX_3.4.29\0GLIBCXX_3.4.30\0"))[0]
 
 
 def test_a_sound_cuda_wheel_is_not_replaced_for_condas_fault():

@@ -6,14 +6,13 @@ pip checks only what packages declare, and only those that it was asked about.
 import importlib
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from subprocess import DEVNULL, CalledProcessError, TimeoutExpired, check_output
 
 from aidemo.machine.extras import canonical, distributions, installed_version
 from aidemo.machine.install.steps import InstallError, Step, run
@@ -98,9 +97,8 @@ def _try_imports(modules: list[str]) -> tuple[list[str], list[str]]:
     with tempfile.TemporaryDirectory() as empty:  # so that no file of the user's is imported
         command = [sys.executable, "-c", _TRY_IMPORTS, *modules]
         try:
-            quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            output = subprocess.check_output(command, cwd=empty, timeout=600, **quiet)
-        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+            output = check_output(command, cwd=empty, timeout=600, stdin=DEVNULL, stderr=DEVNULL)
+        except (CalledProcessError, TimeoutExpired) as error:
             output = error.output or b""  # an import crashed or hung
     log = output.decode(errors="replace").splitlines()
     return [module for module in modules if f"imported {module}" in log], log
