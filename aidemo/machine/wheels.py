@@ -31,6 +31,11 @@ class Recipe:
     quick: bool = False
 
     @property
+    def lacks_images(self) -> bool:
+        """This flag, which older recipes have, leaves out the mtmd library."""
+        return "-DLLAVA_BUILD=OFF" in self.flags
+
+    @property
     def key(self) -> str:
         """A folder name such as cuda13.0-sm75-1a2b3c4d."""
         words = [f"cuda{self.cuda[0]}.{self.cuda[1]}"] if self.cuda else ["cpu"]

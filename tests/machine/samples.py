@@ -12,6 +12,10 @@ def machine(name, **changes):
     return replace(read_machine(DATA / "machines" / f"{name}.json"), **changes)
 
 
+def without_mtmd(recipe):
+    return replace(recipe, flags=(*recipe.flags, "-DLLAVA_BUILD=OFF"))
+
+
 def tiny_wheel(folder, code="", name="llama_cpp_python", version="0.3.38", requires=()):
     """A wheel that holds one module, whose text is `code`."""
     folder.mkdir(parents=True, exist_ok=True)

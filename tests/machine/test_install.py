@@ -7,6 +7,7 @@ import subprocess
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import typer
@@ -20,7 +21,7 @@ from aidemo.machine.install.plan import InstallPlan, Options, Route, make_plan
 from aidemo.machine.install.recipes import cpu_recipe
 from aidemo.machine.install.steps import InstallError, Step
 from aidemo.machine.probe import EngineState, probe
-from tests.machine.samples import WAITS, machine, real_wheel, tiny_wheel
+from tests.machine.samples import WAITS, machine, real_wheel, tiny_wheel, without_mtmd
 
 
 @pytest.fixture
@@ -150,6 +151,41 @@ def test_wheels_are_found_in_a_shared_folder(tmp_path, monkeypatch):
     assert "0.3.38" in kept.path
     monkeypatch.setattr(os, "access", lambda *_: False)  # as in a Kaggle dataset
     assert wheels.wheel_folder() == tmp_path / "home/wheels"
+
+
+BACKEND = """import os, shutil
+def build_wheel(folder, *_, **__):
+    assert "LLAVA" not in os.environ["CMAKE_ARGS"]
+    return os.path.basename(shutil.copy({wheel!r}, folder))
+"""
+
+
+def test_build_compiles_anew_although_a_wheel_without_mtmd_is_installed_and_kept(
+    tmp_path, monkeypatch
+):
+    """Real pip, and a source package whose build only hands over a wheel."""
+    recipe = without_mtmd(cpu_recipe(machine("linux-cpu")))
+    old = tiny_wheel(wheels.wheel_folder() / recipe.key, "OLD = 1")
+    wheels.record(old.parent, recipe)
+    new, source = tiny_wheel(tmp_path / "new", "NEW = 1"), tmp_path / "llama_cpp_python-0.3.38"
+    source.mkdir()
+    (source / "backend.py").write_text(BACKEND.format(wheel=str(new)))
+    (source / "pyproject.toml").write_text(
+        "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']"
+    )
+    shutil.make_archive(str(old.parent / source.name), "gztar", tmp_path, source.name)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(old.parent))  # pip sees the old wheel too
+    described = machine(
+        "linux-cpu",
+        engine=EngineState("0.3.38"),
+        kept=tuple(wheels.kept_wheels()),
+        wheel_folder=str(wheels.wheel_folder()),
+    )
+    [route] = plan_here(described, Options(build=True)).routes
+    carry_out(InstallPlan((replace(route, installs=False),)))
+    kept = {each.recipe.lacks_images: Path(each.path).read_bytes() for each in wheels.kept_wheels()}
+    assert kept[False] == new.read_bytes() != kept[True]
 
 
 def test_a_failed_build_names_the_cause_and_keeps_the_log(tmp_path):

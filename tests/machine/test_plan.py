@@ -14,7 +14,7 @@ from aidemo.machine.install.steps import InstallError
 from aidemo.machine.probe import EngineState
 from aidemo.machine.resources import GIB, Gpu
 from aidemo.machine.wheels import Kept
-from tests.machine.samples import machine
+from tests.machine.samples import machine, without_mtmd
 
 CPU_ONLY = EngineState("0.3.38", features="CPU : AVX2 = 1 |")
 OFFLOADS = EngineState("0.3.38", gpus=("Tesla T4",), features="CUDA : ARCHS = 750 |")
@@ -211,6 +211,26 @@ def test_a_full_build_is_preferred_to_a_quick_one():
     assert kept[0].recipe.key != kept[1].recipe.key
     plan = make_plan(machine("colab-t4", kept=tuple(kept)), Options())
     assert plan.routes[0].source == "False.whl"
+
+
+@pytest.mark.parametrize("name", ["colab-t4", "linux-cpu"])
+def test_a_wheel_without_mtmd_is_the_last_choice_before_a_compile(name):
+    old = Kept("old.whl", without_mtmd(build(machine(name)).recipe))
+    new = Kept("new.whl", build(machine(name), quick=True).recipe)
+    assert make_plan(machine(name, kept=(old, new)), Options()).routes[0].source == "new.whl"
+    official, kept, compiled = titles(machine(name, kept=(old,)))
+    assert "official" in official and "kept" in kept and "Compile" in compiled
+
+
+def test_a_wheel_for_a_class_is_built_again_only_if_the_kept_one_falls_short():
+    def compiles(recipe, **options):
+        described = machine("autodl-no-gpu", kept=(Kept("kept.whl", recipe),))
+        return bool(titles(described, architectures=(89,), **options))
+
+    full = build(machine("autodl-no-gpu"), architectures=(89,)).recipe
+    quick = replace(full, quick=True)
+    assert not compiles(full) and not compiles(quick, quick=True)
+    assert compiles(quick) and compiles(without_mtmd(full))
 
 
 def test_a_shell_reads_the_printed_commands_as_they_are_run():

@@ -100,18 +100,18 @@ def make_plan(machine: Machine, options: Options) -> InstallPlan:
         return _compile_plan(machine, options, targets)
     kept = _kept_wheel(machine, targets)
     if targets != present:  # a wheel for other machines, or for this one once it has a GPU
-        if kept and (options.quick or not kept.recipe.quick):
+        if kept and not kept.recipe.lacks_images and (options.quick or not kept.recipe.quick):
             return InstallPlan(notes=(f"Nothing to do: such a wheel is kept at {kept.path}",))
         return _compile_plan(machine, options, targets)
     if fits(machine):
         return InstallPlan(notes=(f"Nothing to do: llama-cpp-python {machine.engine}.",))
-    ready = []  # the ways that need no compiler: a wheel built earlier, then the official one
-    if kept:
-        title = f"Install the kept wheel {kept.recipe.key}"
-        runtime = _runtime_steps(machine, kept.recipe.cuda)
-        ready.append(Route(title, kept.path, runtime, offloads=bool(targets)))
+    ready = []  # the ways that need no compiler
     if options.official and (official := _official_route(machine, options, targets)):
         ready.append(official)
+    if kept:
+        title = f"Install the kept wheel {kept.recipe.key}"
+        route = Route(title, kept.path, _runtime_steps(machine, kept.recipe.cuda), bool(targets))
+        ready = [*ready, route] if kept.recipe.lacks_images else [route, *ready]
     if targets and not (options.compile_cuda and machine.is_linux):
         plan = _settle_for_cpu(machine, options, ready)
     else:
@@ -135,9 +135,9 @@ def _settle_for_cpu(machine: Machine, options: Options, ready: list[Route]) -> I
 
 
 def _kept_wheel(machine: Machine, targets: tuple[int, ...]) -> Kept | None:
-    """The best kept wheel that runs here: a full build before a quick one."""
+    """The best kept wheel that runs here: one with images first, then a full build."""
     fitting = [each for each in machine.kept if _runs(each.recipe, machine, targets)]
-    return min(fitting, key=lambda each: each.recipe.quick, default=None)
+    return min(fitting, key=lambda k: (k.recipe.lacks_images, k.recipe.quick), default=None)
 
 
 def _runs(recipe: Recipe, machine: Machine, targets: tuple[int, ...]) -> bool:
