@@ -14,7 +14,7 @@ from aidemo.machine.install.steps import InstallError
 from aidemo.machine.probe import EngineState
 from aidemo.machine.resources import GIB, Gpu
 from aidemo.machine.wheels import Kept
-from tests.machine.samples import machine
+from tests.machine.samples import machine, without_mtmd
 
 CPU_ONLY = EngineState("0.3.38", features="CPU : AVX2 = 1 |")
 OFFLOADS = EngineState("0.3.38", gpus=("Tesla T4",), features="CUDA : ARCHS = 750 |")
@@ -213,6 +213,26 @@ def test_a_full_build_is_preferred_to_a_quick_one():
     assert plan.routes[0].source == "False.whl"
 
 
+@pytest.mark.parametrize("name", ["colab-t4", "linux-cpu"])
+def test_a_wheel_without_mtmd_is_the_last_choice_before_a_compile(name):
+    old = Kept("old.whl", without_mtmd(build(machine(name)).recipe))
+    new = Kept("new.whl", build(machine(name), quick=True).recipe)
+    assert make_plan(machine(name, kept=(old, new)), Options()).routes[0].source == "new.whl"
+    official, kept, compiled = titles(machine(name, kept=(old,)))
+    assert "official" in official and "kept" in kept and "Compile" in compiled
+
+
+def test_a_wheel_for_a_class_is_built_again_only_if_the_kept_one_falls_short():
+    def compiles(recipe, **options):
+        described = machine("autodl-no-gpu", kept=(Kept("kept.whl", recipe),))
+        return bool(titles(described, architectures=(89,), **options))
+
+    full = build(machine("autodl-no-gpu"), architectures=(89,)).recipe
+    quick = replace(full, quick=True)
+    assert not compiles(full) and not compiles(quick, quick=True)
+    assert compiles(quick) and compiles(without_mtmd(full))
+
+
 def test_a_shell_reads_the_printed_commands_as_they_are_run():
     awkward = ["/My Drive/课程", "/it's $HOME", '/a"b;c`d`']
     for folder, name in itertools.product(awkward, ["colab-t4", "linux-cpu"]):
@@ -234,12 +254,17 @@ def test_a_description_survives_json(tmp_path):
     assert read_machine(tmp_path / "env.json") == described
 
 
-def test_under_an_old_conda_the_official_cuda_wheel_gives_way_to_its_cure():
-    old = machine("autodl-4090", conda_libstdcxx=(3, 4, 29))
+def test_under_an_old_conda_the_official_cuda_wheel_gives_way_to_its_cure(monkeypatch, tmp_path):
+    def under_conda(symbols):
+        (tmp_path / "libstdc++.so.6").write_bytes(symbols)
+        return machine("autodl-4090", has_old_conda=toolkits.has_old_conda())
+
+    monkeypatch.setattr(toolkits, "conda_libstdcxx", lambda: tmp_path / "libstdc++.so.6")
+    old = under_conda(b"GLIBCXX_3.4.3\0GLIBCXX_3.4.29\0")
     assert titles(old) == ["Compile with CUDA 12.1 for architecture 89"]
     plan = make_plan(old, Options(compile_cuda=False))
     assert "cu124" not in str(plan) and "#   conda install" in str(plan)
-    assert "cu124" in titles(replace(old, conda_libstdcxx=(3, 4, 30)))[0]
+    assert "cu124" in titles(under_conda(b"GLIBCXX_3.4.29\0GLIBCXX_3.4.30\0"))[0]
 
 
 def test_a_sound_cuda_wheel_is_not_replaced_for_condas_fault():
