@@ -15,7 +15,6 @@ from aidemo.compare import tokens
 from aidemo.compare.comparison import Comparison, short_labels
 from aidemo.compare.measure import DECODE_TOKENS, Trial, measure
 from aidemo.compare.quality import Difference, Result, scores
-from aidemo.files.bits import read_contents
 from aidemo.files.corpus import evaluation_text
 from aidemo.loading import fetch
 from aidemo.machine.platforms import home
@@ -45,6 +44,8 @@ def compare(
     repeats: how often to time prefill and decoding; 0 leaves speed out.
     labels: what the table and the plots call each model, the reference first.
     """
+    from aidemo.quantize.summary import describe  # late, so that the measured process lacks it
+
     names = [str(model) for model in (reference, *models)]
     given = labels or short_labels(names)
     # Differences are found by label, so one that comes again gets its place in the list.
@@ -61,7 +62,8 @@ def compare(
 
     options = {"trust_remote_code": trust_remote_code}
     paths = [fetch(model, **options).absolute() for model in (reference, *models)]
-    sizes = [read_contents(path, original=paths[0]) for path in paths]
+    original = describe(paths[0])
+    sizes = [original, *(describe(path, original=original) for path in paths[1:])]
     if empty := [name for name, size in zip(names, sizes, strict=True) if not size.weights]:
         fix = "Give a GGUF file or a save_pretrained() folder."
         raise FileNotFoundError(f"{empty[0]} has no model.safetensors. {fix}")

@@ -21,7 +21,7 @@ def read_vocabulary(path: Path, trust_remote_code: bool = False) -> Vocabulary:
         ids = _folder_tokenizer(path, trust_remote_code).get_vocab()
         by_id = {index: token for token, index in ids.items()}
         # A tokenizer may know tokens that the model has no row for, such as an image marker.
-        config = read_folder(path).config
+        config = read_folder(path, only="config.json").config
         size = min(max(by_id) + 1, config.get("vocab_size") or len(by_id))
         return without_padding([by_id.get(index) for index in range(size)])
     if not (tokens := read_model(path).metadata.get("tokenizer.ggml.tokens")):

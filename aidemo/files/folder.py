@@ -88,9 +88,9 @@ def number(value: Any) -> int:
     return value if isinstance(value, int) and value > 0 else 0
 
 
-def read_folder(path: Path) -> Folder:
-    # Hidden files include the "._config.json" that macOS adds to archives.
-    names = {f.name for f in path.iterdir() if not f.name.startswith(".") and not f.is_dir()}
+def read_folder(path: Path, only: str = "[!.]*") -> Folder:
+    """`only` is a pattern of names. By default it skips hidden files, such as macOS's "._*"."""
+    names = {file.name for file in path.iterdir() if file.match(only) and not file.is_dir()}
     folder = Folder(path, names)
     spare = folder.spare_json
     for name in sorted(names):

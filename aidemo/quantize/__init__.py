@@ -58,7 +58,7 @@ def quantize(
         else:
             make_gguf(folder, unfinished, to, trust_remote_code=trust_remote_code)
         check_output(out, packed, overwrite)  # It may have appeared during the minutes of work.
-    return describe(out, to, original=folder)
+    return describe(out, to, original=describe(folder))
 
 
 def check_output(out: Path, packed: bool, overwrite: bool) -> None:

@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from aidemo.files.bits import read_contents
 from aidemo.quantize.summary import describe
 from tests.checks.models import copy, edit, layout, pack, write_weights
 
 
 def test_both_formats_count_the_same_weights(small_folder, small_gguf):
-    assert read_contents(small_folder).weights == read_contents(small_gguf).weights == 134_515_008
+    assert describe(small_folder).weights == describe(small_gguf).weights == 134_515_008
 
 
 def test_packed_weights_are_unpacked_and_only_listed_shards_count(tmp_path):
@@ -26,7 +25,7 @@ def test_packed_weights_are_unpacked_and_only_listed_shards_count(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"bits": 4}}))
     index = {"weight_map": dict.fromkeys(layer, "part.safetensors")}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    found = read_contents(tmp_path)
+    found = describe(tmp_path)
     assert (found.bytes, found.weights) == ((tmp_path / "part.safetensors").stat().st_size, 64 * 32)
 
 
@@ -34,7 +33,7 @@ def test_damaged_weights_are_a_clear_error(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "model.safetensors").write_text("<html>")
     with pytest.raises(ValueError, match="is damaged"):
-        read_contents(tmp_path)
+        describe(tmp_path)
 
 
 def test_a_tied_output_layer_stored_again_costs_bytes_and_adds_no_weights(small_folder, tmp_path):
@@ -48,7 +47,7 @@ def test_a_tied_output_layer_stored_again_costs_bytes_and_adds_no_weights(small_
     assert once.weights == twice.weights == 134_515_008 and "repeats the embedding" in twice.note
     assert twice.bits_per_weight == pytest.approx(once.bits_per_weight + 16 * table / once.weights)
     edit(folder / "config.json", tie_word_embeddings=False)
-    assert read_contents(folder).weights == once.weights + table
+    assert describe(folder).weights == once.weights + table
 
 
 def test_a_ggufs_output_layer_is_tied_if_it_is_a_copy_or_the_originals_is(tmp_path):
@@ -66,7 +65,7 @@ def test_a_ggufs_output_layer_is_tied_if_it_is_a_copy_or_the_originals_is(tmp_pa
     tied, smaller = write("tied", token_embd=table), write("smaller", token_embd=table[:4])
     copied = write("copied", token_embd=table, output=table)
     rounded = write("rounded", token_embd=table, output=table.astype(np.float16))
-    assert read_contents(copied).weights == 64
-    assert read_contents(rounded, tied).bits_per_weight == 32 + 16
-    assert read_contents(rounded, copied).weights == 64
-    assert read_contents(rounded).weights == read_contents(rounded, smaller).weights == 128
+    assert describe(copied).weights == 64
+    assert describe(rounded, original=describe(tied)).bits_per_weight == 32 + 16
+    assert describe(rounded, original=describe(copied)).weights == 64
+    assert describe(rounded).weights == describe(rounded, original=describe(smaller)).weights == 128
