@@ -1,11 +1,120 @@
 """Size, speed and quality of several versions of one model, side by side.
 
-base = "HuggingFaceTB/SmolLM2-135M-Instruct"
-print(compare(f"{base}:F16", f"{base}:Q8_0", f"{base}:Q4_0"))
+print(compare("model-F16.gguf", "model-Q8_0.gguf", "model-Q4_0.gguf"))
 """
 
-from aidemo.compare.comparison import Comparison
-from aidemo.compare.quality import Difference, Result
-from aidemo.compare.run import compare
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import permutations
+from pathlib import Path
 
-__all__ = ["Comparison", "Difference", "Result", "compare"]
+import numpy as np
+
+from aidemo.compare import tokens
+from aidemo.compare.comparison import Comparison, short_labels
+from aidemo.compare.measure import DECODE_TOKENS, Trial, measure
+from aidemo.compare.quality import Difference, Result, scores
+from aidemo.files.corpus import evaluation_text
+from aidemo.loading import fetch
+from aidemo.machine.platforms import home
+from aidemo.runtime.child import progress_bar, run_step
+
+MIN_WINDOW, MAX_WINDOW = 2 * DECODE_TOKENS, 4096
+# Exact KL needs all of the reference's logits, and they wait on disk while the other models run.
+# A text that would need more than this is scored in rounds, each loading every model again.
+MAX_SCRATCH_BYTES = 2 * 2**30
+
+
+def compare(
+    reference: str | Path,
+    *models: str | Path,
+    text: str | Path | None = None,
+    window: int = 512,
+    max_tokens: int | None = None,
+    repeats: int = 3,
+    labels: Sequence[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Comparison:
+    """Measure `reference` and each of `models`, which are named as for `aidemo.load`.
+
+    text: a UTF-8 file to score on; the package's evaluation text by default.
+    window: tokens read at once. The second half of each window is scored.
+    max_tokens: read only this much of the text.
+    repeats: how often to time prefill and decoding; 0 leaves speed out.
+    labels: what the table and the plots call each model, the reference first.
+    """
+    from aidemo.quantize.summary import describe  # late, so that the measured process lacks it
+
+    names = [str(model) for model in (reference, *models)]
+    given = labels or short_labels(names)
+    # Differences are found by label, so one that comes again gets its place in the list.
+    labels = [f"{each} ({n + 1})" if each in given[:n] else each for n, each in enumerate(given)]
+    if len(labels) != len(names):
+        raise ValueError(f"Give {len(names)} labels: the reference's, then one for each model.")
+    if not MIN_WINDOW <= window <= MAX_WINDOW:
+        raise ValueError(f"The window must be {MIN_WINDOW} to {MAX_WINDOW} tokens, not {window}.")
+    if max_tokens is not None and max_tokens < window:
+        raise ValueError(f"Read at least one window of {window} tokens, or use a smaller window.")
+    if repeats < 0 or repeats == 1:
+        raise ValueError("A speed's spread needs 2 or more repeats. Use 0 to leave speed out.")
+    content = evaluation_text(text)
+
+    paths = [fetch(model, trust_remote_code=trust_remote_code) for model in (reference, *models)]
+    original = describe(paths[0])
+    sizes = [original, *(describe(path, original=original) for path in paths[1:])]
+    if empty := [name for name, size in zip(names, sizes, strict=True) if not size.weights]:
+        fix = "Give a GGUF file or a save_pretrained() folder."
+        raise FileNotFoundError(f"{empty[0]} has no model.safetensors. {fix}")
+    vocabulary_size = tokens.shared_vocabulary_size(paths, names, trust_remote_code)
+    ids, first_token = tokens.tokenize(paths[0], content, trust_remote_code)
+    windows = tokens.cut_windows(ids[:max_tokens], window, first_token)
+
+    home().mkdir(parents=True, exist_ok=True)
+    for file in home().glob(".comparing-*/job.pickle"):
+        with suppress(OSError):  # A killed run left these. A running one writes far more often.
+            if time.time() - file.stat().st_mtime > 24 * 3600:
+                shutil.rmtree(file.parent)
+    # Not the system's temporary folder, which may be kept in memory or on a small disk.
+    with tempfile.TemporaryDirectory(prefix=".comparing-", dir=home().absolute()) as scratch:
+        logits = Path(scratch, "reference.logits")
+        trials = [
+            Trial(path.absolute(), index == 0, logits, vocabulary_size, repeats, trust_remote_code)
+            for index, path in enumerate(paths)
+        ]
+        rounds = plan_rounds(windows, vocabulary_size, MAX_SCRATCH_BYTES)
+        for number, part in enumerate(rounds, 1):
+            note = f" (round {number} of {len(rounds)})" if len(rounds) > 1 else ""
+            trials = [_run(t, part, label + note) for t, label in zip(trials, labels, strict=True)]
+    count, results = len(windows), []
+    for name, label, size, trial in zip(names, labels, sizes, trials, strict=True):
+        facts = trial.cost | scores(trial.quality, count)
+        facts.update(bytes=size.bytes, bits_per_weight=size.bits_per_weight)
+        results.append(Result(name=name, label=label, **facts))
+    differences = [
+        Difference(model=a, other=b, **scores(ours.quality, count, minus=theirs.quality))
+        for (a, ours), (b, theirs) in permutations(zip(labels, trials, strict=True), 2)
+    ]
+    return Comparison(results, window, count, len(trials[0].quality.kl), differences)
+
+
+def plan_rounds(windows: np.ndarray, vocabulary_size: int, max_bytes: int) -> list[np.ndarray]:
+    """Groups of windows whose float32 logits fit in `max_bytes`; at least one window in each."""
+    window_bytes = tokens.scored_per_window(windows.shape[1]) * vocabulary_size * 4
+    step = max(max_bytes // window_bytes, 1)
+    return [windows[start : start + step] for start in range(0, len(windows), step)]
+
+
+def _run(trial: Trial, windows: np.ndarray, label: str) -> Trial:
+    # Pickle is safe here: the file is our own, in a folder that only this user can open.
+    file = trial.reference_logits.with_name("job.pickle")
+    file.write_bytes(pickle.dumps((trial, windows)))
+    with progress_bar(f"Measuring {label}") as show:
+        try:
+            run_step(measure, show, file=file)
+        except RuntimeError as error:
+            raise RuntimeError(f"{label} could not be measured. {error}") from None
+    return pickle.loads(file.read_bytes())

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import aidemo
-from aidemo.compare import Comparison, Difference, Result, compare, run
+from aidemo.compare import Comparison, Difference, Result, compare
 from aidemo.compare.comparison import short_labels
 from aidemo.files.corpus import evaluation_text
 from aidemo.files.gguf import read_header
@@ -102,7 +102,7 @@ def test_the_plot_is_written_and_no_scratch_is_left(comparison, workspace):
 
 
 def test_rounds_give_the_same_scores(comparison, small_gguf, coarse_gguf, monkeypatch, capsys):
-    monkeypatch.setattr(run, "MAX_SCRATCH_BYTES", 1)
+    monkeypatch.setattr("aidemo.compare.MAX_SCRATCH_BYTES", 1)
     ballast = np.ones(2**30, dtype=np.uint8)
     result = compare(small_gguf, coarse_gguf, **SHORT)
     assert "round 2 of 2" in capsys.readouterr().err

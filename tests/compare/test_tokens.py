@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from aidemo.compare.run import plan_rounds
+from aidemo.compare import plan_rounds
 from aidemo.compare.tokens import (
     cut_windows,
     difference,
