@@ -54,7 +54,7 @@ def quantize(
     plan = plan_packing(config, to, bits, group_size, calibration_tokens) if packed else None
     with building(out) as unfinished:
         if plan:
-            make_packed(folder, unfinished, plan, text, trust_remote_code=trust_remote_code)
+            make_packed(folder, unfinished, plan, text, trust_remote_code)
         else:
             make_gguf(folder, unfinished, to, trust_remote_code=trust_remote_code)
         check_output(out, packed, overwrite)  # It may have appeared during the minutes of work.

@@ -13,7 +13,7 @@ import aidemo
 from aidemo.compare import compare
 from aidemo.course import made
 from aidemo.quantize import quantize
-from aidemo.quantize.packed import WINDOW
+from aidemo.quantize.packed import WINDOW, _pack, spread_windows
 from aidemo.runtime.patches import best_clip, patch, quiet_gptqmodel
 from tests.quantize.tiny import edit_json, first_layer
 
@@ -92,8 +92,6 @@ def test_granite_without_mamba_layers(tmp_path):
 
 
 def test_calibration_windows_come_from_the_whole_text():
-    from aidemo.quantize.calibrated import spread_windows
-
     ids = list(range(40 * WINDOW + 7))
     assert [window[0] // WINDOW for window in spread_windows(ids, 4 * WINDOW)] == [0, 10, 20, 30]
     assert sum(spread_windows(ids, 10**9), []) == ids[:-7]
@@ -142,7 +140,6 @@ def test_bits_group_size_and_calibration_text_can_be_chosen(one_layer, tmp_path,
 
 @pytest.mark.slow
 def test_awq_on_a_cpu_without_bfloat16(one_layer, tmp_path, monkeypatch):
-    from aidemo.quantize import calibrated
     from aidemo.quantize.summary import describe
 
     with quiet_gptqmodel():
@@ -153,9 +150,8 @@ def test_awq_on_a_cpu_without_bfloat16(one_layer, tmp_path, monkeypatch):
     monkeypatch.setattr(AWQProcessor, "_compute_best_clip", library_search)  # Put back.
     monkeypatch.chdir(tmp_path)
     text = " ".join(map(str, range(200)))
-    calibrated.quantize_and_save(
-        str(one_layer), str(tmp_path / "out"), text, False, "awq", 4, 64, 256
-    )
+    packing = {"method": "awq", "bits": 4, "group_size": 64, "calibration_tokens": 256}
+    _pack(str(one_layer), str(tmp_path / "out"), packing, text, trust=False)
     assert {row.type for row in describe(tmp_path / "out", "awq").types} == {"INT4", "BF16"}
 
 
