@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Option
 
 
 def compare(
-    context: Context,
     reference: Annotated[str, Argument(help="The model that the others are scored against.")],
     models: Annotated[list[str], Argument(help="Models with the same vocabulary.")],
     text: Annotated[Path | None, Option(help="A UTF-8 file to score on instead of ours.")] = None,
@@ -34,9 +33,15 @@ def compare(
             raise BadParameter("give a file that ends in .png, .svg or .pdf", param_hint="--plot")
         refuse_to_replace(plot, overwrite)
         require("notebook")
-    passed_on = ("text", "window", "max_tokens", "repeats", "trust_remote_code")
-    options = {name: context.params[name] for name in passed_on}
-    comparison = aidemo.compare.compare(reference, *models, **options)
+    comparison = aidemo.compare.compare(
+        reference,
+        *models,
+        text=text,
+        window=window,
+        max_tokens=max_tokens,
+        repeats=repeats,
+        trust_remote_code=trust_remote_code,
+    )
     if as_json:
         print(comparison.to_json())
     elif (console := Console()).is_terminal:

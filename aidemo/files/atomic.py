@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 
@@ -44,14 +44,12 @@ def _check_room(made: Path, out: Path) -> None:
         ) from None
 
 
-@contextmanager
-def one_at_a_time(lock: Path) -> Iterator[None]:
+def one_at_a_time(lock: Path) -> AbstractContextManager[object]:
     """Wait for any other process or thread that is in here. A killed one frees the lock."""
     from huggingface_hub.utils import WeakFileLock  # also works on disks without file locks
 
     lock.parent.mkdir(parents=True, exist_ok=True)
-    with WeakFileLock(lock):
-        yield
+    return WeakFileLock(lock)
 
 
 def refuse_to_replace(out: Path, overwrite: bool) -> None:

@@ -14,7 +14,8 @@ from aidemo.wording import some
 
 # In the order in which transformers looks for them. It reads only the first that it finds.
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-MODEL_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+PICKLE_INDEX = "pytorch_model.bin.index.json"
+MODEL_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", PICKLE_INDEX)
 WEIGHT_FILES = (*MODEL_FILES, "adapter_model.safetensors", "adapter_model.bin")
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in)\.weight$")
 
@@ -22,6 +23,7 @@ LOADED_JSON = re.compile(
     r"(\w*config|tokenizer|vocab|tekken|added_tokens|special_tokens_map|chat_template)\.json"
 )
 LOADED_OTHER = re.compile(r".*\.(model|tiktoken|spm)|(merges|vocab)\.txt|chat_template\.jinja")
+REQUIRED_KEY = {INDEX: "weight_map", PICKLE_INDEX: "weight_map", "tokenizer.json": "model"}
 WHOLE_NUMBERS = ("vocab_size", "hidden_size", "num_hidden_layers", "eos_token_id", "pad_token_id")
 MAX_OTHER_JSON_BYTES = 5_000_000  # a larger one is a data set or a training log
 
@@ -97,11 +99,9 @@ def read_folder(path: Path, only: str = "[!.]*") -> Folder:
         with _noting_damage(folder, name):
             if LOADED_JSON.fullmatch(name):
                 _read_json(folder, name)
-            elif LOADED_OTHER.fullmatch(name):
+            elif LOADED_OTHER.fullmatch(name) or name in spare:
                 damage.check_start(path / name)
-            elif name in spare:
-                damage.check_start(path / name)
-                if (path / name).stat().st_size < MAX_OTHER_JSON_BYTES:
+                if name in spare and (path / name).stat().st_size < MAX_OTHER_JSON_BYTES:
                     damage.parse_json((path / name).read_bytes())
     _read_weights(folder)
     return folder
@@ -118,7 +118,7 @@ def _noting_damage(folder: Folder, name: str) -> Iterator[None]:
 def _read_json(folder: Folder, name: str) -> None:
     data = damage.read_bytes(folder.path / name)
     content = damage.parse_json(data)
-    required = "weight_map" if name in WEIGHT_FILES else "model" if name == "tokenizer.json" else ""
+    required = REQUIRED_KEY.get(name)
     if not isinstance(content, dict) or (required and not table(content.get(required))):
         raise damage.DamagedError(
             f"It is JSON, but not what {name} should hold: it starts with {data[:60]!r}. "
