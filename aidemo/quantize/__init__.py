@@ -54,11 +54,11 @@ def quantize(
     plan = plan_packing(config, to, bits, group_size, calibration_tokens) if packed else None
     with building(out) as unfinished:
         if plan:
-            make_packed(folder, unfinished, plan, text, trust_remote_code=trust_remote_code)
+            make_packed(folder, unfinished, plan, text, trust_remote_code)
         else:
             make_gguf(folder, unfinished, to, trust_remote_code=trust_remote_code)
         check_output(out, packed, overwrite)  # It may have appeared during the minutes of work.
-    return describe(out, to, original=folder)
+    return describe(out, to, original=describe(folder))
 
 
 def check_output(out: Path, packed: bool, overwrite: bool) -> None:
