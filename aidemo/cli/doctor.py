@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Exit, Option
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 
 
 def doctor(
-    context: Context,
     model: Annotated[str | None, Argument(help="Without a model: the environment.")] = None,
     run: Annotated[bool, Option("--run", help="Also load the model and try it.")] = False,
     base: Annotated[str | None, Option(help="The model that it was made from.")] = None,
@@ -23,7 +22,9 @@ def doctor(
     """Say why a model will not load or talks nonsense."""
     from aidemo.doctor import diagnose
 
-    report = diagnose(**{key: value for key, value in context.params.items() if key != "as_json"})
+    report = diagnose(
+        model, run=run, base=base, dtype=dtype, trust_remote_code=trust_remote_code, update=update
+    )
     print(report.to_json() if as_json else report)
     raise Exit(0 if report.ok else 1)
 
