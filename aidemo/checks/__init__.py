@@ -16,10 +16,7 @@ from aidemo.hub.sources import origin
 
 def check_files(path: str | Path) -> list[Finding]:
     """What is wrong with a GGUF file or a model's folder; an empty list if nothing is."""
-    path = Path(path).expanduser()
-    if not (path.exists() or path.is_symlink()):
-        raise FileNotFoundError(f"There is no file or folder {path}.")
-    path = model_root(path)
+    path = model_root(Path(path).expanduser())
     if not path.is_dir():
         return check_gguf(path)
     if models := gguf_models(path):
@@ -45,11 +42,9 @@ def check_folder(folder: Folder) -> Iterator[Finding]:
         yield Finding("error", WEIGHTS, message, f"aidemo doctor {quote(inner[-1].parent)}")
         return
     type_keys = {"model_type", "auto_map", "pretrained_cfg"}  # the last is a timm model's
-    if "config.json" not in folder.names:
-        message = "It is missing, so nothing says which architecture the weights belong to."
-        yield repairable(folder, "config.json", message)
-    elif "config.json" in folder.json and not folder.config.keys() & type_keys:
-        message = "It has no model_type, so transformers cannot tell which architecture this is."
+    if "config.json" not in folder.damaged and not folder.config.keys() & type_keys:
+        fault = "has no model_type" if "config.json" in folder.names else "is missing"
+        message = f"It {fault}, so nothing says which architecture the weights belong to."
         yield repairable(folder, "config.json", message)
     yield from weights.check_weights(folder)
     yield from packing.check_packed(folder)

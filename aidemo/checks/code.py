@@ -12,7 +12,8 @@ from aidemo.files.folder import Folder, table
 from aidemo.wording import some
 
 MAX_CODE_BYTES = 2_000_000
-Trees = dict[str, ast.Module | None]  # by module; None if it could not be parsed
+STALE = "Code files were left behind, or are from another version of the repository."
+Trees = dict[str, ast.Module]  # by module
 
 
 def references(folder: Folder) -> Iterator[tuple[str, str, str]]:
@@ -28,65 +29,52 @@ def references(folder: Folder) -> Iterator[tuple[str, str, str]]:
 
 
 def check_code(folder: Folder) -> Iterator[Finding]:
-    wanted = sorted(set(references(folder)))
-    trees: Trees = {}
-    for file, module, class_name in wanted:
-        yield from _read_module(folder, module, f"auto_map in {file}", trees)
-        if (tree := trees[module]) and not _defines(tree, class_name):
-            classes = [node.name for node in tree.body if isinstance(node, ast.ClassDef)]
-            message = (
-                f"auto_map names the class {class_name}, which {module}.py does not define."
-                f"{_renamed(class_name, classes)} The two files are from different versions of "
-                "the repository, as a stale mirror can leave them."
-            )
-            yield repairable(folder, file, message)
-    parsed = {module: tree for module, tree in trees.items() if tree}
-    yield from _missing_packages(parsed)
-    yield from _other_major_version(folder, parsed)
+    trees, faults = _read_modules(folder)
+    for module, fault in faults.items():
+        yield repairable(folder, f"{module}.py", fault)
+    for file, module, class_name in sorted(set(references(folder))):
+        if module in trees and not _defines(trees[module], class_name):
+            classes = [node.name for node in trees[module].body if isinstance(node, ast.ClassDef)]
+            message = f"auto_map names the class {class_name}, which {module}.py does not define."
+            yield repairable(folder, file, f"{message}{_renamed(class_name, classes)} {STALE}")
+    if running := installed.transformers_version():
+        yield from _missing_packages(trees)
+        yield from _other_major_version(folder, trees, running)
     model_type = str(folder.config.get("model_type") or "")
-    version = installed.transformers_version()
     if model_type and "auto_map" not in folder.config and installed.transformers_lacks(model_type):
-        message = (
-            f"transformers {version} does not know the model_type {model_type!r}, and no auto_map "
-            "names code for it. Unsure: the architecture is newer than the library, or the "
-            "repository's code was left behind."
-        )
+        message = f"transformers {running} does not know the model_type {model_type!r}. "
+        message += "Unsure: it is newer than the library, or the repository's code was left behind."
         fix = "pip install --upgrade transformers\nOr, if the base model has .py files:\n"
         yield Finding("error", "config.json", message, fix + repair_fix(folder.path))
 
 
-def _read_module(folder: Folder, module: str, needed_by: str, trees: Trees) -> Iterator[Finding]:
-    """Put a module, and those that it imports from the folder, into `trees`."""
-    waiting = [(module, needed_by)]
+def _read_modules(folder: Folder) -> tuple[Trees, dict[str, str]]:
+    """What auto_map needs, directly or by import: the modules that parse, and why others do not."""
+    trees, faults = {}, {}
+    waiting = [(module, f"auto_map in {file}") for file, module, _ in references(folder)]
     while waiting:
-        module, needed_by = waiting.pop()
-        if module in trees:
+        module, needed_by = waiting.pop(0)
+        file = f"{module}.py"
+        if module in trees or module in faults:
             continue
-        file, trees[module] = f"{module}.py", None
         if file not in folder.names:
-            message = (
-                f"{needed_by} needs this file, which is not here."
-                f"{_renamed(file, [name for name in folder.names if name.endswith('.py')])} "
-                "Code files were left behind, or are from another version of the repository."
-            )
-            yield repairable(folder, file, message)
+            hint = _renamed(file, [name for name in folder.names if name.endswith(".py")])
+            faults[module] = f"{needed_by} needs this file, which is not here.{hint} {STALE}"
             continue
         try:
-            source = damage.read_bytes(folder.path / file, MAX_CODE_BYTES)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # old escapes such as "\d" are not our business
-                trees[module] = tree = ast.parse(source)
+                trees[module] = ast.parse(damage.read_bytes(folder.path / file, MAX_CODE_BYTES))
         except (damage.DamagedError, OSError) as error:
-            yield repairable(folder, file, str(error))
-            continue
+            faults[module] = str(error)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            message = f"It is not valid Python: {error}. Unsure: it may have been cut short."
-            yield repairable(folder, file, message)
-            continue
-        for node in ast.walk(tree):
-            name = node.module if isinstance(node, ast.ImportFrom) and node.level == 1 else None
-            if name and not (folder.path / name.partition(".")[0]).is_dir():
-                waiting.append((name, f"An import in {file}"))
+            faults[module] = f"It is not valid Python: {error}. Unsure: it may have been cut short."
+        else:
+            for node in ast.walk(trees[module]):
+                name = node.module if isinstance(node, ast.ImportFrom) and node.level == 1 else None
+                if name and not (folder.path / name.partition(".")[0]).is_dir():
+                    waiting.append((name, f"An import in {file}"))
+    return trees, faults
 
 
 def _defines(tree: ast.Module, name: str) -> bool:
@@ -104,9 +92,7 @@ def _renamed(name: str, present: list[str]) -> str:
     return f" Unsure: it may have been renamed to {close[0]}." if close else ""
 
 
-def _missing_packages(trees: dict[str, ast.Module]) -> Iterator[Finding]:
-    if not installed.transformers_version():
-        return
+def _missing_packages(trees: Trees) -> Iterator[Finding]:
     for module, tree in trees.items():
         names = set()
         for node in tree.body:  # an import inside `try` or `if` is optional
@@ -120,17 +106,14 @@ def _missing_packages(trees: dict[str, ast.Module]) -> Iterator[Finding]:
             yield Finding("warning", f"{module}.py", message, fix + " ".join(missing))
 
 
-def _other_major_version(folder: Folder, trees: dict[str, ast.Module]) -> Iterator[Finding]:
+def _other_major_version(folder: Folder, trees: Trees, running: str) -> Iterator[Finding]:
     saved = str(folder.config.get("transformers_version"))
-    running = installed.transformers_version()
     major = saved.partition(".")[0]
     has_model_code = any(file == "config.json" and m in trees for file, m, _ in references(folder))
-    if not (has_model_code and running and major.isdecimal()) or running.startswith(f"{major}."):
+    if not (has_model_code and major.isdecimal()) or running.startswith(f"{major}."):
         return
-    message = (
-        f"The repository's code was saved with transformers {saved}, and {running} is installed. "
-        "Unsure: such code may work, fail to import, or run and produce nonsense."
-    )
+    message = f"The repository's code was saved with transformers {saved}, and {running} is "
+    message += "installed. Unsure: it may work, fail to import, or produce nonsense."
     buffers = [
         f"{module}.py line {node.lineno}"
         for module, tree in trees.items()
@@ -139,10 +122,7 @@ def _other_major_version(folder: Folder, trees: dict[str, ast.Module]) -> Iterat
         if getattr(node.value, "value", None) is False
     ]
     if buffers:
-        message += (
-            f" It computes buffers that are not saved ({some(buffers)}); transformers 5 leaves "
-            "those uninitialised unless _init_weights fills them."
-        )
+        message += f" Version 5 may leave its unsaved buffers uninitialised: {some(buffers)}."
     # With an implementation of its own, transformers runs that code only on request.
     needed = installed.transformers_lacks(str(folder.config.get("model_type")))
     pinned = quote("transformers==" + saved.partition(".dev")[0])

@@ -1,6 +1,7 @@
 """What the installed transformers knows, read from its files: importing it takes seconds."""
 
 import re
+import sys
 from functools import cache
 from importlib import util
 from pathlib import Path
@@ -9,10 +10,8 @@ from aidemo.machine.extras import installed_version
 
 
 def has_module(name: str) -> bool:
-    try:
-        return util.find_spec(name) is not None  # finds a top-level module without running it
-    except ValueError:  # imported already, without a spec, as __main__ is
-        return True
+    """Finds a top-level module without running it."""
+    return name in sys.modules or util.find_spec(name) is not None
 
 
 def transformers_version() -> str:

@@ -26,12 +26,12 @@ PACKAGES = {
     "compressed-tensors": ("compressed_tensors", "vLLM and SGLang"),
     "bitsandbytes": ("bitsandbytes", "vLLM"),
 }
-ELSEWHERE = {
-    "exl2": ("ExLlamaV2", "pip install exllamav2"),
-    "exl3": ("ExLlamaV3", "pip install exllamav3"),
-    "mlx": ("MLX", "pip install mlx-lm"),
-    "smooth_quant": ("LMDeploy", "pip install lmdeploy"),
-    "modelopt": ("TensorRT-LLM or vLLM", "pip install vllm"),
+ELSEWHERE = {  # for the other methods: the runtime that reads them, and its package
+    "exl2": ("ExLlamaV2", "exllamav2"),
+    "exl3": ("ExLlamaV3", "exllamav3"),
+    "mlx": ("MLX", "mlx-lm"),
+    "smooth_quant": ("LMDeploy", "lmdeploy"),
+    "modelopt": ("TensorRT-LLM or vLLM", "vllm"),
 }
 
 
@@ -50,9 +50,9 @@ def infer_quantization(folder: Folder) -> dict[str, Any]:
     found = set()
     for module in (n.removesuffix(".qweight") for n in folder.tensors if n.endswith(".qweight")):
         try:
-            (rows, columns), (groups, outputs), (zero_groups, zeros) = (
-                folder.tensors[f"{module}.{part}"].shape for part in ("qweight", "scales", "qzeros")
-            )
+            rows, columns = folder.tensors[f"{module}.qweight"].shape
+            groups, outputs = folder.tensors[f"{module}.scales"].shape
+            zero_groups, zeros = folder.tensors[f"{module}.qzeros"].shape
             bits = zeros * 32 // outputs
             method, inputs = ("gptq", rows * 32 // bits) if columns == outputs else ("awq", rows)
             group_size = -1 if groups == 1 else inputs // groups
@@ -72,9 +72,8 @@ def infer_quantization(folder: Folder) -> dict[str, Any]:
 def contradictions(declared: dict[str, Any], inferred: dict[str, Any]) -> list[str]:
     if declared.get("quant_method") not in ("gptq", "awq") or not inferred:
         return []
-    # One group for each row can be written as -1 or as the row's length.
     keys = ["quant_method", "bits"]
-    if inferred["group_size"] != -1:
+    if inferred["group_size"] != -1:  # one group for each row can also be written as its length
         keys.append("group_size")
     return [
         f"{key} is {declared[key]} but the shapes say {inferred[key]}"
@@ -88,11 +87,11 @@ def check_packed(folder: Folder) -> Iterator[Finding]:
         return
     declared, inferred = folder.quantization, infer_quantization(folder)
     packed = inferred.get("quant_method") or packed_format(folder)
-    method = declared.get("quant_method") or packed
-    if runtime := ELSEWHERE.get(packed) or ELSEWHERE.get(method):
-        message = f"The weights are packed as {packed if packed in ELSEWHERE else method}, which "
-        message += f"{runtime[0]} reads. transformers and llama.cpp do not."
-        fix = f"Quantize the original again with `aidemo quantize`, or use that:\n{runtime[1]}"
+    method = packed if packed in ELSEWHERE else declared.get("quant_method") or packed
+    if method in ELSEWHERE:
+        runtime, package = ELSEWHERE[method]
+        message = f"The weights are packed as {method}, which needs {runtime}, not transformers."
+        fix = f"Use `aidemo quantize` on the original, or that runtime:\npip install {package}"
         yield Finding("error", folder.weight_files[0], message, fix)
     elif packed and not declared:
         message = (
@@ -108,8 +107,7 @@ def check_packed(folder: Folder) -> Iterator[Finding]:
             fix += repair_fix(folder.path)
         yield Finding("error", "config.json", message, fix)
     elif method in ("gptq", "awq") and all(t.dtype != "I32" for t in folder.tensors.values()):
-        message = f"quantization_config declares {method}, but no weight is packed. "
-        message += "The config was copied from a quantized model, or outlived a merge."
+        message = f"Its quantization_config is stale: it says {method}, but no weight is packed."
         yield repairable(folder, "config.json", message)
     elif wrong := contradictions(declared, inferred):
         message = f"In quantization_config, {'; '.join(wrong)}. They would be unpacked wrongly."

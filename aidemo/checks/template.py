@@ -5,6 +5,7 @@ The template is tried on a short chat in the sandbox, and judged by what it writ
 
 import re
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,13 @@ class ChatFacts:
         return "info" if QWEN_BASE.fullmatch(self.name) else "warning"
 
 
+@dataclass(frozen=True)
+class Trial:
+    fault: Finding | None = None  # why the template cannot be used with this tokenizer
+    expects_other_input: bool = False  # such as pictures, so the fault may be our plain chat's
+    unstopped: str = ""  # the token that ends its turns, if generation does not stop there
+
+
 def folder_template(folder: Folder) -> tuple[str, str]:
     """The template that transformers would use, and the file that holds it."""
     file = "chat_template.jinja"
@@ -86,8 +94,10 @@ def stop_ids(folder: Folder) -> tuple[str, list[int]]:
 
 
 def folder_facts(folder: Folder) -> ChatFacts:
-    (template_file, template), (stops_file, ids) = folder_template(folder), stop_ids(folder)
-    control, published = tokenizer.added_tokens(folder), origin(folder.path / "config.json")
+    template_file, template = folder_template(folder)
+    stops_file, ids = stop_ids(folder)
+    control = tokenizer.added_tokens(folder)
+    published = origin(folder.path / "config.json")
     return ChatFacts(
         name=published.repo if published else folder.path.absolute().name,
         template=template,
@@ -103,11 +113,12 @@ def folder_facts(folder: Folder) -> ChatFacts:
 
 
 def check_template(facts: ChatFacts) -> Iterator[Finding]:
-    if fault := template_fault(facts):
-        yield fault
+    trial = try_template(facts)
+    if trial.fault:
+        yield trial.fault
         return
-    if ending := unstopped_ending(facts):
-        yield _never_stops(facts, ending)
+    if trial.unstopped:
+        yield _never_stops(facts, trial.unstopped)
     try:
         if _dropped(facts, [SYSTEM, *CHAT]):
             message = "The chat template drops a system prompt without an error."
@@ -118,41 +129,32 @@ def check_template(facts: ChatFacts) -> Iterator[Finding]:
             yield _unusable(facts, error)
 
 
-def template_fault(facts: ChatFacts) -> Finding | None:
-    """Why the template cannot be used with this tokenizer."""
+def try_template(facts: ChatFacts) -> Trial:
     if not facts.template:
-        return _missing(facts)
+        return Trial(_missing(facts))
     try:
         if lost := _dropped(facts, CHAT):
-            message = f"The chat template leaves out text that the {' and the '.join(lost)} wrote."
-            if not needs_parts(facts):
-                return Finding("error", facts.template_file, message, facts.fix)
-            message += " It reads only lists of parts, so plain text from a runtime is lost."
-            fix = 'Give content as [{"type": "text", "text": ...}], as aidemo.ChatSession does.'
-            return Finding("warning", facts.template_file, message, fix)
+            return _loses_text(facts, lost)
         between, last = _after_reply(facts)
     except TemplateError as error:
-        return _unusable(facts, error)
-    return _foreign(facts, between, last)
-
-
-def unstopped_ending(facts: ChatFacts) -> str:
-    """The token that ends a faultless template's turns, if generation does not stop there."""
-    between, last = _after_reply(facts)
+        return Trial(_unusable(facts, error), expects_other_input=_is_refusal(error))
+    if fault := _foreign(facts, between, last):
+        return Trial(fault)
     # Some templates end only the final reply, and some let the next speaker's token do it.
     endings = [text for text in between + last[:1] if text in facts.control]
-    return endings[0] if endings and not facts.stops & set(endings) else ""
+    return Trial(unstopped=endings[0] if endings and not facts.stops & set(endings) else "")
 
 
-def needs_parts(facts: ChatFacts) -> bool:
-    """Whether it shows a message only as a list of parts, as templates for pictures often do."""
+def _loses_text(facts: ChatFacts, roles: list[str]) -> Trial:
+    file = facts.template_file
+    message = f"The chat template leaves out text that the {' and the '.join(roles)} wrote."
     parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
-    try:
-        if not _dropped(facts, CHAT):
-            return False
-        return all(message["content"] in _render(facts, parts) for message in CHAT)
-    except TemplateError:
-        return False
+    with suppress(TemplateError):
+        if all(each["content"] in _render(facts, parts) for each in CHAT):
+            message += " It reads only lists of parts, so plain text from a runtime is lost."
+            fix = 'Give content as [{"type": "text", "text": ...}], as aidemo.ChatSession does.'
+            return Trial(Finding("warning", file, message, fix), expects_other_input=True)
+    return Trial(Finding("error", file, message, facts.fix))
 
 
 def _render(facts: ChatFacts, messages: list[Any]) -> str:
@@ -231,10 +233,8 @@ def _foreign(facts: ChatFacts, between: list[str], last: list[str]) -> Finding |
 
 def _never_stops(facts: ChatFacts, ending: str) -> Finding:
     id_ = facts.control[ending]
-    message = (
-        f"The chat template ends a turn with {ending} (id {id_}), but that is not a stop token. "
-        "The model answers, and then goes on for ever."
-    )
+    message = f"The chat template ends a turn with {ending} (id {id_}), but that is not a stop "
+    message += "token. The model answers, and then goes on for ever."
     fix = f"Add {id_} to the stop tokens, eos_token_id, or run:\n{facts.fix}"
     if ending == facts.eos or facts.named_for_chat:
         return Finding("error", facts.stops_file, message, fix)

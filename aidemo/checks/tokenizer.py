@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aidemo.checks import installed
-from aidemo.checks.finding import Finding, repairable
+from aidemo.checks.finding import Finding, Severity, repairable
 from aidemo.files.folder import Folder, table
 from aidemo.wording import some
 
@@ -68,16 +68,13 @@ def check_tokenizer(folder: Folder) -> Iterator[Finding]:
         message = f"{named} needs tokenizer.json, or this file beside vocab.json. Neither is here."
         yield repairable(folder, "merges.txt", message)
     if named and not own_code and installed.transformers_lacks(named):
-        version, file = installed.transformers_version(), "tokenizer_config.json"
-        message = (
-            f"Tokenizer class {named} does not exist in transformers {version}, and no auto_map "
-            "says which file defines it. The code was left behind, or needs a newer transformers."
-        )
-        if "tokenizer.json" not in folder.names or version.startswith("4."):
-            yield repairable(folder, file, message)
-        else:
-            doubt = "this version uses tokenizer.json instead, which may or may not be alike."
-            yield repairable(folder, file, f"{message} Unsure: {doubt}", "warning")
+        message = f"Tokenizer class {named} does not exist in this transformers. "
+        message += "Its code was left behind, or it needs a newer version."
+        severity: Severity = "error"
+        if "tokenizer.json" in folder.names:
+            severity = "warning"
+            message += " Unsure: tokenizer.json, which is used instead, may not be alike."
+        yield repairable(folder, "tokenizer_config.json", message, severity)
     yield from check_token_ids(folder)
 
 
@@ -93,8 +90,7 @@ def check_token_ids(folder: Folder) -> Iterator[Finding]:
     if size > rows:
         yield repairable(folder, file, f"{evidence} The tokenizer is another model's.")
     elif beyond:
-        message = f"The embedding has {rows:,} rows, and none for the added {some(beyond)}. Tokens "
-        message += "were added without resizing it, and any text that holds one raises IndexError."
+        message = f"The embedding has no row for the added {some(beyond)}, so IndexError follows."
         fix = "Before training, call model.resize_token_embeddings(len(tokenizer)). If they were "
         fix += "never trained, use the base model's tokenizer files."
         only_padding = beyond == [named_token(folder, "pad_token")]
@@ -108,10 +104,7 @@ def check_processor(folder: Folder) -> Iterator[Finding]:
     sign = next((key for key in signs if folder.config.get(key)), None)
     if not sign or folder.names & set(PROCESSOR_FILES):
         return
-    message = (
-        f"config.json has {sign}, but there is no processor file to say how pictures or sound "
-        "are prepared. It is saved separately, by processor.save_pretrained()."
-    )
+    message = f"config.json has {sign}, but no processor was saved to prepare pictures or sound."
     if "auto_map" in folder.config:
         message += " Unsure: the repository's own code may do without one."
         yield repairable(folder, PROCESSOR_FILES[0], message, "warning")

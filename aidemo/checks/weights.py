@@ -10,7 +10,6 @@ from typing import Any
 
 from aidemo.checks.finding import BASE, Finding, download_fix, quote, repairable
 from aidemo.files.folder import INDEX, MODEL_FILES, WEIGHT_FILES, WEIGHTS, Folder, number, table
-from aidemo.files.safetensors import StoredTensor
 from aidemo.wording import some
 
 LAYER = re.compile(r"(?:model\.|transformer\.|gpt_neox\.)?(?:layers|h)\.(\d{1,5})\.")
@@ -33,8 +32,7 @@ def check_adapter(folder: Folder) -> Finding:
         f"model = peft.PeftModel.from_pretrained(base, {str(folder.path)!r}); "
         "model.merge_and_unload().save_pretrained('merged')"
     )
-    message = f"This is an adapter without its base model, {base}. It holds only the changes "
-    message += "that training made, and cannot run alone."
+    message = f"This is an adapter without its base model, {base}, and cannot run alone."
     fix = "Merge it into its base, then add the base's other files:\npip install peft\n"
     fix += f"python -c {quote(merge)}\n"
     fix += f"aidemo repair merged --base {quote(str(base))} --out complete"
@@ -50,92 +48,91 @@ def check_weights(folder: Folder) -> Iterator[Finding]:
         message = "There are no weights: no .safetensors, pytorch_model.bin or .gguf file."
         yield Finding("error", WEIGHTS, message, download_fix(folder.path / WEIGHTS))
     elif folder.tensors and not folder.names & set(WEIGHT_FILES):
-        message = f"The weights are in {some(folder.weight_files)}, but transformers looks only for"
-        message += " model.safetensors or this index of shards, and neither is here."
+        message = f"transformers needs {WEIGHTS} or this index, not {some(folder.weight_files)}."
         yield repairable(folder, INDEX, message)
-    yield from check_fit(folder)
+    if misfit := check_fit(folder):
+        yield misfit
 
 
-def check_fit(folder: Folder) -> list[Finding]:
+def check_fit(folder: Folder) -> Finding | None:
     """Weights against config. Only the most telling fault is given: the others follow from it."""
     if not folder.tensors or not folder.config:
-        return []
+        return None
     checks = (_wrapped, _vocabulary_size, _layer_count, _every_tensor, _promised_by_index)
-    return next(([finding] for check in checks if (finding := check(folder))), [])
+    return next((finding for check in checks for finding in check(folder)), None)
 
 
-def _wrapped(folder: Folder) -> Finding | None:
+def stored_layers(folder: Folder) -> int:
+    return len({found[1] for name in folder.tensors if (found := LAYER.match(name))})
+
+
+def plain_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
+    """Unpacked tensors, without the prefix that a model with a head adds to its body's names."""
+    prefixes = ("model.", "transformer.", f"{folder.config.get('model_type')}.")
+    return {
+        name.partition(".")[2] if name.startswith(prefixes) else name: tensor.shape
+        for name, tensor in folder.tensors.items()
+        if tensor.dtype in ("F32", "F16", "BF16") and f"{name}.absmax" not in folder.tensors
+    }
+
+
+def _wrapped(folder: Folder) -> Iterator[Finding]:
     for prefix, wrapper in WRAPPERS.items():
         if all(name.startswith(prefix) for name in folder.tensors):
-            message = f"Every tensor's name starts with {prefix!r}: it was saved from inside "
-            message += f"{wrapper}, and no name matches the model's. {RANDOM}"
+            message = f"Saved inside {wrapper}, each name has an extra {prefix!r}. {RANDOM}"
             fix = "Unwrap it (model._orig_mod, model.module or model.merge_and_unload())."
-            return Finding("error", folder.weight_files[0], message, f"{fix} {SAVE_AGAIN}")
-    return None
+            yield Finding("error", folder.weight_files[0], message, f"{fix} {SAVE_AGAIN}")
 
 
-def _vocabulary_size(folder: Folder) -> Finding | None:
+def _vocabulary_size(folder: Folder) -> Iterator[Finding]:
     rows, declared = folder.embedding_rows, number(folder.config.get("vocab_size"))
     # Repository code may add rows of its own, and so do these two families.
     model_type = str(folder.config.get("model_type"))
     pads = "auto_map" in folder.config or model_type.startswith(("mllama", "moshi"))
-    if pads or not (folder.is_language_model and rows and declared) or rows == declared:
-        return None
-    message = f"vocab_size is {declared:,}, but the embedding has {rows:,} rows. Tokens were added "
-    message += "in training and the old config was kept, or the config is another model's."
-    return repairable(folder, "config.json", message)
+    if folder.is_language_model and rows and declared and rows != declared and not pads:
+        message = f"vocab_size is {declared:,}, but the embedding has {rows:,} rows. "
+        message += "The config is from before tokens were added, or is another model's."
+        yield repairable(folder, "config.json", message)
 
 
-def _layer_count(folder: Folder) -> Finding | None:
-    config = folder.config
-    declared = number(config.get("num_hidden_layers") or config.get("n_layer"))
-    present = {int(found[1]) for name in folder.tensors if (found := LAYER.match(name))}
-    if not (folder.is_language_model and declared and present):
-        return None
-    evidence = f"It declares {declared:,} layers, but the weights hold {len(present)}."
-    known = config.get("model_type") in LLAMA_LIKE
-    if not known and declared > len(present) and declared % len(present) == 0:
+def _layer_count(folder: Folder) -> Iterator[Finding]:
+    declared = number(folder.config.get("num_hidden_layers") or folder.config.get("n_layer"))
+    stored = stored_layers(folder)
+    if not (folder.is_language_model and declared and stored):
+        return
+    evidence = f"It declares {declared:,} layers, but the weights hold {stored}."
+    known = folder.config.get("model_type") in LLAMA_LIKE
+    if stored < declared and not known and declared % stored == 0:
         message = f"{evidence} Unsure: some architectures count or use each stored layer twice."
-        return Finding("info", "config.json", message, f"aidemo doctor {quote(folder.path)} --run")
-    if len(present) < declared:
-        return repairable(folder, "config.json", f"{evidence} {RANDOM}")
-    # Elsewhere, extra layers can be a head that predicts further tokens.
-    if len(present) > declared and known:
-        return repairable(folder, "config.json", f"{evidence} The rest would be ignored.")
-    return None
+        yield Finding("info", "config.json", message, f"aidemo doctor {quote(folder.path)} --run")
+    elif stored < declared:
+        yield repairable(folder, "config.json", f"{evidence} {RANDOM}")
+    elif stored > declared and known:  # elsewhere, they can be a head that predicts further tokens
+        yield repairable(folder, "config.json", f"{evidence} The rest would be ignored.")
 
 
-def _every_tensor(folder: Folder) -> Finding | None:
-    config = folder.config
-    if config.get("model_type") not in LLAMA_LIKE or "auto_map" in config:
-        return None
-    tensors = {name.removeprefix("model."): tensor for name, tensor in folder.tensors.items()}
-    expected = llama_shapes(config, with_head=folder.is_language_model)
-    if "embed_tokens.weight" not in tensors and "lm_head" not in expected:
-        tensors["embed_tokens.weight"] = tensors.get("lm_head.weight", StoredTensor("", "", ()))
-    wrong = [
-        f"{module} is {list(tensor.shape)} where the config implies {list(shape)}"
-        for module, shape in expected.items()
-        if (tensor := tensors.get(f"{module}.weight"))
-        and tensor.dtype in ("F32", "F16", "BF16")  # packing changes shapes
-        and f"{module}.weight.absmax" not in tensors
-        and all(shape)
-        and tensor.shape != shape
-    ]
-    if wrong:
-        message = f"Shapes disagree: {some(wrong, 1)}. Config and weights are of different models."
-        return repairable(folder, "config.json", message)
+def _every_tensor(folder: Folder) -> Iterator[Finding]:
+    if folder.config.get("model_type") not in LLAMA_LIKE or "auto_map" in folder.config:
+        return
+    expected = llama_shapes(folder.config, with_head=folder.is_language_model)
     # A packed layer has no .weight, but has other tensors under the same module.
-    stored = [name for name, tensor in tensors.items() if tensor.file]
-    modules = {name.rpartition(".")[0] for name in stored if not name.endswith(".bias")}
+    names = [name.removeprefix("model.") for name in folder.tensors if not name.endswith(".bias")]
+    modules = {name.rpartition(".")[0] for name in names}
+    if "lm_head" in modules and "embed_tokens" not in modules and "lm_head" not in expected:
+        expected["lm_head"] = expected.pop("embed_tokens")  # tied, and saved under the other name
+    shapes = plain_shapes(folder)
+    for module, implied in expected.items():
+        shape = shapes.get(f"{module}.weight", implied)
+        if shape != implied and all(implied):
+            message = f"{module} is {list(shape)} where the config implies {list(implied)}."
+            yield repairable(folder, "config.json", f"{message} They are of different models.")
     missing = [module for module in expected if module not in modules]
     if missing == ["lm_head"]:
         message = f"tie_word_embeddings is off, but the weights have no lm_head. {RANDOM}"
-        return repairable(folder, "config.json", message)
-    if missing:
+        yield repairable(folder, "config.json", message)
+    elif missing:
         message = f"The weights lack {some(missing)}. {RANDOM}"
-        return Finding("error", folder.weight_files[0], message, SAVE_AGAIN)
-    return None
+        yield Finding("error", folder.weight_files[0], message, SAVE_AGAIN)
 
 
 def llama_shapes(config: dict[str, Any], with_head: bool) -> dict[str, tuple[int, ...]]:
@@ -166,13 +163,8 @@ def llama_shapes(config: dict[str, Any], with_head: bool) -> dict[str, tuple[int
     return shapes
 
 
-def _promised_by_index(folder: Folder) -> Finding | None:
+def _promised_by_index(folder: Folder) -> Iterator[Finding]:
     listed = table(folder.json.get(INDEX, {}).get("weight_map"))
-    absent = [name for name in listed if name not in folder.tensors and "lm_head" not in name]
-    if not absent:
-        return None
-    message = (
-        f"It lists {some(absent)}, which no shard holds. Unsure: the index may be left from an "
-        "earlier save, or the shards may come from different ones."
-    )
-    return Finding("warning", INDEX, message, f"aidemo doctor {quote(folder.path)} --run")
+    if absent := [name for name in listed if name not in folder.tensors and "lm_head" not in name]:
+        message = f"No shard holds {some(absent)}. Unsure: the files may be from different saves."
+        yield Finding("warning", INDEX, message, f"aidemo doctor {quote(folder.path)} --run")

@@ -14,7 +14,7 @@ from aidemo.checks.finding import BASE, repair_fix, repairable
 from aidemo.checks.gguf_header import header_facts
 from aidemo.checks.template import ChatFacts, folder_facts
 from aidemo.checks.tokenizer import PROCESSOR_FILES, ordinary_tokens
-from aidemo.checks.weights import LAYER
+from aidemo.checks.weights import plain_shapes, stored_layers
 from aidemo.files import gguf
 from aidemo.files.folder import EMBEDDING, Folder, read_folder, table
 from aidemo.wording import some
@@ -114,7 +114,7 @@ def shape_differences(ours: Folder, base: Folder) -> list[str]:
             for key in SIZES
             if key in ours.config and ours.config[key] != base.config.get(key, ours.config[key])
         ]
-    mine, theirs = _shapes(ours), _shapes(base)
+    mine, theirs = plain_shapes(ours), plain_shapes(base)
     rows, wrong = base.embedding_rows, []
     for name in sorted(mine.keys() & theirs.keys()):
         # A classifier has a row for each label, and an embedding one for each token.
@@ -122,20 +122,10 @@ def shape_differences(ours: Folder, base: Folder) -> list[str]:
         first = 1 if free else 0
         if mine[name][first:] != theirs[name][first:]:
             wrong.append(f"{name} is {list(mine[name])}, and {list(theirs[name])} in the base")
-    layers = [len({m[1] for n in f.tensors if (m := LAYER.match(n))}) for f in (ours, base)]
+    layers, original = stored_layers(ours), stored_layers(base)
     # A base may hold an extra layer that predicts further tokens, which training drops.
-    if all(layers) and layers[0] not in (layers[1], base.config.get("num_hidden_layers")):
-        wrong.append(f"there are {layers[0]} layers, and {layers[1]} in the base")
+    if layers and original and layers not in (original, base.config.get("num_hidden_layers")):
+        wrong.append(f"there are {layers} layers, and {original} in the base")
     if not mine.keys() & theirs.keys():
         wrong.append("no tensor has the same name as one of the base's")
     return wrong
-
-
-def _shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
-    """Unpacked tensors, without the prefix that a model with a head adds to its body's names."""
-    prefixes = ("model.", "transformer.", f"{folder.config.get('model_type')}.")
-    return {
-        name.partition(".")[2] if name.startswith(prefixes) else name: tensor.shape
-        for name, tensor in folder.tensors.items()
-        if tensor.dtype in ("F32", "F16", "BF16") and f"{name}.absmax" not in folder.tensors
-    }

@@ -101,26 +101,27 @@ def _convert(folder: Path, quant: str, trust_remote_code: bool) -> tuple[Path, l
 
 
 def _run_checks(
-    report: Report, path: Path, original: Path | None, dtype: str | None, trust_remote_code: bool
+    report: Report, path: Path, original: Path | None, dtype: str | None, trust: bool
 ) -> list[Finding]:
     """The findings of a run. What it measured, and what it left out, is written in `report`."""
-    if reason := _why_not_run(path, trust_remote_code):
+    if reason := _why_not_run(path, trust):
         return [reason]
-    seen = observe_in_child(path, dtype, trust_remote_code)
-    findings, report.notes = list(verdict.judge(seen, path, chat_facts(path))), verdict.notes(seen)
+    seen = observe_in_child(path, dtype, trust)
+    findings = list(verdict.judge(seen, path, chat_facts(path)))
+    report.notes += verdict.notes(seen)
     if seen.perplexity or not seen.finite:
         report.unchecked = ["a chat turn."] if seen.reply is None else []
     if original and seen.perplexity:
-        if _why_not_run(original, trust_remote_code):
+        if _why_not_run(original, trust):
             report.unchecked.append("the base's perplexity, because the base cannot be run.")
             return findings
-        reference = observe_in_child(original, dtype, trust_remote_code)
+        reference = observe_in_child(original, dtype, trust)
         findings += verdict.against_base(seen, reference, path)
         report.notes += [f"The base: {note}" for note in verdict.notes(reference)]
     return findings
 
 
-def _why_not_run(path: Path, trust_remote_code: bool) -> Finding | None:
+def _why_not_run(path: Path, trust: bool) -> Finding | None:
     if not path.is_dir():
         return None
     if models := gguf_models(path):
@@ -131,22 +132,21 @@ def _why_not_run(path: Path, trust_remote_code: bool) -> Finding | None:
     has_text_model = folder.text_config is not folder.config or "AutoModelForCausalLM" in auto_map
     if not folder.config or not (folder.is_language_model or has_text_model):
         return Finding("info", "config.json", verdict.NOT_A_LANGUAGE_MODEL, "")
-    if auto_map and not trust_remote_code:
+    if auto_map and not trust:
         message = "Not run: the model comes with Python code, which runs only if you ask for it."
         fix = f"Read its .py files, then:\naidemo doctor {quote(path)} --run --trust-remote-code"
         return Finding("info", "config.json", message, fix)
     return None
 
 
-def observe_in_child(path: Path, dtype: str | None, trust_remote_code: bool) -> Observed:
+def observe_in_child(path: Path, dtype: str | None, trust: bool) -> Observed:
     """A broken model can crash its process, or use up the memory. Then it is not ours."""
     from aidemo.doctor import observe  # brings numpy, which the file checks do without
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar(f"Running {path.name}") as show:
         out, died = Path(scratch, "observed.json"), ""
-        options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
         try:
-            run_step(observe.main, show, path=path.absolute(), out=out, **options)
+            run_step(observe.main, show, path=path.absolute(), out=out, dtype=dtype, trust=trust)
         except (StepError, MemoryError) as error:
             died = f"The process died. {error.cause if isinstance(error, StepError) else error}"
         seen = Observed(**json.loads(out.read_bytes())) if out.exists() else Observed()

@@ -1,5 +1,6 @@
 """The child process of `--run`: it writes down what a model does, for `verdict` to judge."""
 
+import gc
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -8,13 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from aidemo.chat.engines.prompter import render
-from aidemo.checks.template import needs_parts, template_fault
+from aidemo.checks.template import try_template
 from aidemo.compare.quality import log_softmax
 from aidemo.doctor.against_base import chat_facts
 from aidemo.doctor.patients import GgufPatient, Patient, TransformersPatient
 from aidemo.doctor.verdict import CHAT, REPLY_TOKENS, SANE_PERPLEXITY, SENTENCES, Observed
 from aidemo.files.atomic import building
-from aidemo.loading import FaultyModelError
 
 # Model-written, and so plain that any working language model finds it easy.
 TEXT = (
@@ -25,9 +25,9 @@ TEXT = (
 )
 
 
-def main(path: str, out: str, dtype: str | None, trust_remote_code: bool) -> None:
+def main(path: str, out: str, dtype: str | None, trust: bool) -> None:
     """Save before each stage, so that the parent learns where a crash happened."""
-    for seen in observe(Path(path), dtype, trust_remote_code):
+    for seen in observe(Path(path), dtype, trust):
         with building(Path(out)) as file:
             file.write_text(json.dumps(asdict(seen)), encoding="utf-8")
 
@@ -35,21 +35,18 @@ def main(path: str, out: str, dtype: str | None, trust_remote_code: bool) -> Non
 def observe(path: Path, dtype: str | None = None, trust: bool = False) -> Iterator[Observed]:
     """Yield all that is known so far, before each stage and once more at the end."""
     seen = Observed()
-    patient = TransformersPatient(path, trust) if path.is_dir() else GgufPatient(path)
     try:
-        for stage in _stages(patient, dtype, seen):
+        for stage in _stages(seen, path, dtype, trust):
             seen.stage = stage
             yield seen
     except Exception as error:
-        # `load` wraps an error in the file checks' findings, which the report has already.
-        cause = error.__cause__ if isinstance(error, FaultyModelError) else error
-        seen.error = f"{type(cause).__name__}: {' '.join(str(cause).split())[:600]}"
+        seen.error = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
     yield seen
 
 
-def _stages(patient: Patient, dtype: str | None, seen: Observed) -> Iterator[str]:
+def _stages(seen: Observed, path: Path, dtype: str | None, trust: bool) -> Iterator[str]:
     yield "loading"
-    patient.open(dtype)
+    patient = _open(path, dtype, trust, cpu=False)
     seen.setting = patient.setting
     seen.missing_weights, seen.unset_buffers = patient.missing_weights, patient.unset_buffers
     yield "tokenizing"
@@ -59,36 +56,29 @@ def _stages(patient: Patient, dtype: str | None, seen: Observed) -> Iterator[str
     seen.perplexity = score(patient)
     seen.finite = seen.perplexity is not None
     seen.bad_weights = patient.bad_weights()  # a short text does not use every weight
-    if seen.perplexity is None:
+    facts = chat_facts(path)
+    if not seen.finite:
         seen.first_bad_layer = patient.first_bad_layer(patient.encode(TEXT))
-    else:
-        yield "chatting"
-        _chat(patient, seen)
-    if not _sane(seen.perplexity) and not seen.explained:
-        for setting, options in patient.safer_settings():
-            yield f"trying {setting}"
-            patient.open(**options)
-            seen.cures[setting] = _sane(score(patient))
-            if seen.cures[setting]:
-                break
+    elif facts and facts.template and not try_template(facts).expects_other_input:
+        yield "chatting"  # with a faulty template too
+        # Not apply_chat_template, which sets no limit on a template that never ends.
+        tokens = {"bos_token": facts.bos, "eos_token": facts.eos} | patient.special_tokens
+        seen.prompt = render(facts.template, CHAT, enable_thinking=False, **tokens)
+        new = patient.generate(seen.prompt, facts.bos, REPLY_TOKENS)
+        seen.reply, seen.ended = patient.decode(new), len(new) < REPLY_TOKENS
+    if seen.nonsense and not seen.explained:
+        safer = {"float32": patient.can_widen, "the CPU": patient.logits.on_gpu}
+        del patient
+        for setting, applies in safer.items():
+            if applies and not any(seen.cures.values()):
+                yield f"trying {setting}"
+                perplexity = score(_open(path, "float32", trust, cpu=setting == "the CPU"))
+                seen.cures[setting] = perplexity is not None and perplexity < SANE_PERPLEXITY
 
 
-def _chat(patient: Patient, seen: Observed) -> None:
-    """A faulty template is tried all the same, but not one that is meant for other input."""
-    facts = chat_facts(patient.path)
-    if not facts or not facts.template or needs_parts(facts):
-        return
-    if (fault := template_fault(facts)) and fault.severity == "info":
-        return
-    # Not apply_chat_template, which sets no limit on a template that never ends.
-    tokens = {"bos_token": facts.bos, "eos_token": facts.eos} | patient.special_tokens
-    seen.prompt = render(facts.template, CHAT, enable_thinking=False, **tokens)
-    new = patient.generate(seen.prompt, facts, REPLY_TOKENS)
-    seen.reply, seen.ended = patient.decode(new), len(new) < REPLY_TOKENS
-
-
-def _sane(perplexity: float | None) -> bool:
-    return perplexity is not None and perplexity < SANE_PERPLEXITY
+def _open(path: Path, dtype: str | None, trust: bool, cpu: bool) -> Patient:
+    gc.collect()  # two copies of the model may not fit
+    return TransformersPatient(path, dtype, trust, cpu) if path.is_dir() else GgufPatient(path, cpu)
 
 
 def score(patient: Patient) -> float | None:

@@ -4,66 +4,51 @@ They are used as their own libraries use them, with greedy decoding and the mode
 tokens. `ChatSession` would hide the very faults that we look for, since it guards against them.
 """
 
-import gc
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from aidemo.checks.template import ChatFacts
 from aidemo.files import gguf
 from aidemo.files.folder import read_folder
-from aidemo.loading import load
 from aidemo.machine.extras import require
+from aidemo.runtime.load_llama import load_llama
 from aidemo.runtime.load_pipeline import placement
 from aidemo.runtime.logits import LlamaLogits, TransformersLogits
 from aidemo.runtime.patches import quiet_gptqmodel
 
-Settings = list[tuple[str, dict[str, Any]]]  # a name, and the arguments of `open`
-
 
 class TransformersPatient:
-    def __init__(self, path: Path, trust_remote_code: bool) -> None:
-        self.path, self.trust = path, trust_remote_code
-
-    def open(self, dtype: str | None, cpu: bool = False) -> None:
+    def __init__(self, path: Path, dtype: str | None, trust: bool, cpu: bool) -> None:
         require("transformers")
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        self.model: Any = None
-        self.logits: Any = None
-        gc.collect()  # two copies of the model may not fit
-        folder = read_folder(self.path)
+        folder = read_folder(path)
         config, packed = folder.config, folder.is_gptq_or_awq
         options = placement(folder) | ({"device_map": "cpu"} if cpu else {})
         # Plain from_pretrained obeys a config that says float16, the type that can overflow.
         half = not packed and "float16" in (config.get("dtype"), config.get("torch_dtype"))
         options["dtype"] = dtype or ("float16" if half else options["dtype"])
-        self.tokenizer = AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust)
-        own_code = self.trust and "auto_map" in config
+        self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
+        own_code = trust and "auto_map" in config
         with quiet_gptqmodel() if packed else nullcontext(), ExitStack() as stack:
             # In this mode torch.empty gives NaN, or the largest integer, instead of leftovers.
             # A buffer that nothing fills then shows on every run, and not only on an unlucky one.
             torch.use_deterministic_algorithms(own_code, warn_only=True)
             stack.callback(torch.use_deterministic_algorithms, False)
             self.model, info = AutoModelForCausalLM.from_pretrained(
-                self.path, trust_remote_code=self.trust, output_loading_info=True, **options
+                path, trust_remote_code=trust, output_loading_info=True, **options
             )
         self.logits = TransformersLogits(self.model)
         self.special_tokens = self.tokenizer.special_tokens_map
-        self.dtype, self.device = options["dtype"], self.model.device.type
-        self.setting = f"transformers, {self.dtype}, {self.device}"
+        self.can_widen = options["dtype"] != "float32"
+        self.setting = f"transformers, {options['dtype']}, {self.model.device.type}"
         self.missing_weights = sorted(info["missing_keys"])
         buffers = self.model.named_buffers() if own_code else []
         self.unset_buffers = [name for name, buffer in buffers if _is_unset(buffer)]
-
-    def safer_settings(self) -> Settings:
-        settings: Settings = [] if self.dtype == "float32" else [("float32", {"dtype": "float32"})]
-        if self.device != "cpu":
-            settings.append(("the CPU", {"dtype": "float32", "cpu": True}))
-        return settings
 
     def encode(self, text: str, first: bool = True) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=first)
@@ -76,26 +61,24 @@ class TransformersPatient:
         return [name for name, weights in stored if not weights.float().isfinite().all()]
 
     def first_bad_layer(self, ids: list[int]) -> str:
-        """The first module whose output holds NaN or infinity."""
+        """The first module whose output holds NaN or infinity. The model stays hooked."""
         import torch
 
         failed: list[str] = []
-        names = {module: name for name, module in self.model.named_modules()}
 
-        def watch(module: Any, inputs: Any, output: Any) -> None:
+        def watch(name: str, module: Any, inputs: Any, output: Any) -> None:
             first = output[0] if isinstance(output, tuple) and output else output
             if torch.is_tensor(first) and not first.isfinite().all():
-                failed.append(names[module])
+                failed.append(name)
 
         # A module finishes before the one that contains it, so the first name is the innermost.
-        hooks = [module.register_forward_hook(watch) for module in names]
+        for name, module in self.model.named_modules():
+            module.register_forward_hook(partial(watch, name))
         self.logits.reset()
         self.logits.read(ids, keep=len(ids))
-        for hook in hooks:
-            hook.remove()
-        return next(iter(failed), "")
+        return failed[0] if failed else ""
 
-    def generate(self, prompt: str, facts: ChatFacts, max_tokens: int) -> list[int]:
+    def generate(self, prompt: str, bos: str, max_tokens: int) -> list[int]:
         """The reply's tokens, without the one that ended it."""
         import torch
 
@@ -121,20 +104,14 @@ class GgufPatient:
     missing_weights: list[str] = []
     unset_buffers: list[str] = []
     special_tokens: dict[str, str] = {}  # the header names the two that a template uses
+    can_widen = False  # it has no float32 setting
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def open(self, dtype: str | None, cpu: bool = False) -> None:
-        self.llm: Any = None  # two copies of the model may not fit
-        self.logits: Any = None
-        options: dict[str, Any] = {"n_gpu_layers": 0} if cpu else {}
-        self.llm = load(self.path, n_ctx=2048, **options)
+    def __init__(self, path: Path, cpu: bool) -> None:
+        self.shards = gguf.shards(path)
+        options = {"n_ctx": 2048, "n_gpu_layers": 0} if cpu else {"n_ctx": 2048}
+        self.llm = load_llama(self.shards[0], options)
         self.logits = LlamaLogits(self.llm)
         self.setting = f"llama.cpp, {'gpu' if self.logits.on_gpu else 'cpu'}"
-
-    def safer_settings(self) -> Settings:
-        return [("the CPU", {"dtype": None, "cpu": True})] if self.logits.on_gpu else []
 
     def encode(self, text: str, first: bool = True) -> list[int]:
         return self.llm.tokenize(text.encode(), add_bos=first, special=True)
@@ -143,15 +120,15 @@ class GgufPatient:
         return self.llm.detokenize(ids, special=True).decode(errors="replace")
 
     def bad_weights(self) -> list[str]:
-        shards = [gguf.read_header(shard) for shard in gguf.shards(self.path)]
-        return [t.name for h in shards for t in h.tensors if not _is_finite(h.path, t)]
+        headers = [gguf.read_header(shard) for shard in self.shards]
+        return [t.name for h in headers for t in h.tensors if not _is_finite(h.path, t)]
 
     def first_bad_layer(self, ids: list[int]) -> str:
         return ""  # llama.cpp does not show its layers' outputs
 
-    def generate(self, prompt: str, facts: ChatFacts, max_tokens: int) -> list[int]:
+    def generate(self, prompt: str, bos: str, max_tokens: int) -> list[int]:
         self.logits.reset()
-        ids = self.encode(prompt, first=not (facts.bos and prompt.startswith(facts.bos)))
+        ids = self.encode(prompt, first=not (bos and prompt.startswith(bos)))
         vocabulary = self.logits.api.llama_model_get_vocab(self.llm.model)
         new: list[int] = []
         for token in self.llm.generate(ids, temp=0):

@@ -3,15 +3,16 @@
 import json
 import os
 import shutil
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 from aidemo.doctor.against_base import base_errors
 from aidemo.doctor.examine import Model, diagnose, find, name_of
-from aidemo.doctor.repair_plan import plan_repair
+from aidemo.doctor.repair_plan import Json, plan_repair
 from aidemo.doctor.report import Report
 from aidemo.files.atomic import building
-from aidemo.files.folder import read_folder
+from aidemo.files.folder import INDEX, Folder, read_folder
 from aidemo.wording import some
 
 
@@ -27,28 +28,43 @@ def repair(model: Model, base: Model, out: Model) -> Report:
     path, original = (find(replace(name_of(each), quant="")) for each in (model, base))
     for source in (path, original):
         if not source.is_dir():
-            raise ValueError(
-                f"{source.name} is not a transformers folder. A GGUF file cannot be repaired: "
-                "repair the folder that it was made from, and convert that again."
-            )
+            fix = "For a GGUF file, repair the folder that it was made from, and convert that."
+            raise ValueError(f"{source.name} is not a transformers folder. {fix}")
         if source.resolve() in target.resolve().parents:
             raise ValueError(f"{target} is inside {source}, which is never changed. Name another.")
     if errors := base_errors(original):
         raise ValueError(f"The base is itself faulty; try another hub's copy. {errors}")
-    ours = read_folder(path)
-    parts = plan_repair(ours, read_folder(original))
+    ours, theirs = read_folder(path), read_folder(original)
+    plan = plan_repair(ours, theirs)
+    by_origin = defaultdict(list)
     with building(target) as folder:
-        for name, part in parts.items():
-            (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(part.content, Path):
-                shutil.copyfile(part.content, file)  # not a link, or a later save would change both
+        for name, content in sorted(plan.items()):
+            file = folder / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, Path):
+                shutil.copyfile(content, file)  # not a link, or a later save would change both
             else:
-                file.write_text(json.dumps(part.content, indent=2) + "\n", encoding="utf-8")
+                file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            by_origin[_origin(name, content, ours, theirs)].append(name)
     report = diagnose(out, base=base)
-    for origin in sorted({part.origin for part in parts.values()}, reverse=True):
-        files = [name for name, part in parts.items() if part.origin == origin]
+    for origin, files in sorted(by_origin.items(), reverse=True):
         report.notes.append(f"{origin}: {', '.join(files)}")
-    copied = {part.content.name for part in parts.values() if isinstance(part.content, Path)}
-    if left_out := sorted(ours.names - parts.keys() - copied):
-        report.notes.append(f"left out: {some(left_out, 8)}")
+    unused = [name for name in ours.names - plan.keys() if path / name not in plan.values()]
+    if unused:
+        report.notes.append(f"left out: {some(sorted(unused), 8)}")
     return report
+
+
+def _origin(name: str, content: Path | Json, ours: Folder, base: Folder) -> str:
+    if isinstance(content, Path):
+        return "base" if content == base.path / name else "yours"
+    if name == INDEX:
+        return "new, from your shards' headers"
+    mine, theirs = ours.json.get(name, {}), base.json.get(name, {})
+    if content == mine and content != theirs:
+        return "yours"
+    changed = sorted(key for key in content if content[key] != theirs.get(key))
+    kept = [key for key in changed if content[key] == mine.get(key)]
+    made = [key for key in changed if key not in kept]
+    origin = f"base, with your {some(kept, 6)}" if kept else "base"
+    return f"{origin}, with new {some(made)}" if made else origin

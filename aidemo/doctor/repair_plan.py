@@ -7,7 +7,7 @@ if it is sound, since it may be there on purpose, and the base supplies all the 
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +24,10 @@ TEMPLATE_FILE = re.compile(r"chat_template\.(jinja|json)")
 QUANTIZER_FILES = ("quantize_config.json", "quant_config.json")
 CODE_KEYS = ("auto_map", "tokenizer_class", "processor_class", "image_processor_type")
 Json = dict[str, Any]
+Plan = dict[str, Path | Json]  # for each file of the new folder, one to copy or JSON to write
 
 
-@dataclass(frozen=True)
-class Part:
-    """One file of the new folder."""
-
-    content: Path | Json  # a file to copy, or JSON to write
-    origin: str
-
-
-def plan_repair(ours: Folder, base: Folder) -> dict[str, Part]:
+def plan_repair(ours: Folder, base: Folder) -> Plan:
     """Raises ValueError when the base's files cannot make these weights work."""
     _refuse_unless_related(ours, base)
     too_many_tokens = 0 < ours.embedding_rows < len(tokenizer.ordinary_tokens(ours))
@@ -57,16 +50,7 @@ def plan_repair(ours: Folder, base: Folder) -> dict[str, Part]:
         settings |= _with_added_tokens(ours, base, settings)
     merged = replace(ours, json={**words.json, **settings}, damaged={})
     voice = _whose_template(merged, ours, base, settings)
-
-    parts = _copies(base, "base") | _copies(ours, "yours")
-    parts |= {n: part for n, part in _copies(base, "base").items() if n.endswith(".py")}
-    for kind, source in ((VOCABULARY, words), (TEMPLATE_FILE, voice)):
-        chosen = _copies(source, "yours" if source is ours else "base")
-        parts = {n: p for n, p in parts.items() if not kind.fullmatch(n)}
-        parts |= {n: p for n, p in chosen.items() if kind.fullmatch(n)}
-    parts = {n: p for n, p in parts.items() if n not in TOKEN_SETTINGS}
-    parts |= {name: _setting_part(name, content, ours, base) for name, content in settings.items()}
-    return dict(sorted((parts | _weights(ours)).items()))
+    return _copies(ours, base, words, voice) | settings | _weights(ours)
 
 
 def _refuse_unless_related(ours: Folder, base: Folder) -> None:
@@ -105,18 +89,17 @@ def _config(ours: Folder, base: Folder, merged: Json, keep_code: bool) -> Json:
         fixed["tie_word_embeddings"] = False  # training gave it a head of its own
     for candidate in [merged, base.config] if related else [base.config]:
         config = {k: v for k, v in candidate.items() if k != "quantization_config"} | fixed
-        found = weights.check_fit(replace(ours, json={"config.json": config}))
-        faults = [finding for finding in found if finding.severity == "error"]
-        if not faults:
+        misfit = weights.check_fit(replace(ours, json={"config.json": config}))
+        if not misfit or misfit.severity != "error":
             return config
-    raise ValueError(f"The base's config does not fit these weights. {faults[0].message}")
+        fault = misfit.message
+    raise ValueError(f"The base's config does not fit these weights. {fault}")
 
 
 def _quantization(ours: Folder) -> Json:
     """What the config declares, or the quantizer's own file, or failing those the shapes."""
     declared, inferred = ours.quantization, packing.infer_quantization(ours)
-    plain = ours.tensors and not packing.packed_format(ours)
-    if plain and declared.get("quant_method") in ("gptq", "awq"):
+    if ours.is_gptq_or_awq and ours.tensors and not packing.packed_format(ours):
         return {}
     if declared and not packing.contradictions(declared, inferred):
         return declared
@@ -164,57 +147,45 @@ def _listed_tokens(path: Path) -> list[Json]:
 def _whose_template(merged: Folder, ours: Folder, base: Folder, settings: Json) -> Folder:
     """Whose template to use. Puts it, and the stop token that it needs, into `settings`."""
     facts = replace(template.folder_facts(merged), template=template.folder_template(ours)[1])
-    fault = template.template_fault(facts)
-    sound = not fault or fault.severity == "info" or template.needs_parts(facts)
-    voice = ours if facts.template and sound else base
+    trial = template.try_template(facts)
+    voice = ours if not trial.fault or trial.expects_other_input else base
     if config := settings.get("tokenizer_config.json"):
         config.pop("chat_template", None)
         config |= {k: v for k, v in voice.tokenizer_config.items() if k == "chat_template"}
     facts = replace(facts, template=template.folder_template(voice)[1])
-    if not template.template_fault(facts) and (ending := template.unstopped_ending(facts)):
+    if ending := template.try_template(facts).unstopped:
         file, stops = template.stop_ids(merged)
         settings[file] = settings[file] | {"eos_token_id": [facts.control[ending], *stops]}
     return voice
 
 
-def _copies(folder: Folder, origin: str) -> dict[str, Part]:
-    """The undamaged small files: no other weights, and no state of the optimizer."""
+def _copies(ours: Folder, base: Folder, words: Folder, voice: Folder) -> Plan:
+    """`words` gives the vocabulary, and `voice` the template."""
+    theirs = _small_files(base) - {*QUANTIZER_FILES, "README.md", "trainer_state.json"}
+    mine = _small_files(ours) - {name for name in theirs if name.endswith(".py")}
+    for kind, source in ((VOCABULARY, words), (TEMPLATE_FILE, voice)):
+        unused = theirs if source is ours else mine
+        unused.difference_update({name for name in unused if kind.fullmatch(name)})
+    return {name: (ours if name in mine else base).path / name for name in mine | theirs}
+
+
+def _small_files(folder: Folder) -> set[str]:
+    """The undamaged ones: no other weights, and no state of the optimizer."""
     patterns = ("additional_chat_templates/*.jinja", "[0-9]_*/*.json", "[a-z]*/*.py")
     nested = [f.relative_to(folder.path).as_posix() for p in patterns for f in folder.path.glob(p)]
-    skipped = {*WEIGHT_FILES, "adapter_config.json"}
-    if origin == "base":
-        skipped |= {*QUANTIZER_FILES, "README.md", "trainer_state.json"}
-    return {
-        name: Part(folder.path / name, origin)
-        for name in {*folder.names, *nested} - skipped
-        if SMALL_FILE.fullmatch(name)
-        and (folder.path / name).is_file()
-        and name not in folder.damaged
-    }
+    skipped = {*WEIGHT_FILES, *TOKEN_SETTINGS, "adapter_config.json", *folder.damaged}
+    names = {*folder.names, *nested} - skipped
+    return {name for name in names if SMALL_FILE.fullmatch(name) and (folder.path / name).is_file()}
 
 
-def _setting_part(name: str, content: Json, ours: Folder, base: Folder) -> Part:
-    mine, theirs = ours.json.get(name, {}), base.json.get(name, {})
-    if content == theirs:
-        return Part(content, "base")
-    if content == mine:
-        return Part(content, "yours")
-    changed = sorted(key for key in content if content[key] != theirs.get(key))
-    kept = [key for key in changed if content[key] == mine.get(key)]
-    made = [key for key in changed if key not in kept]
-    origin = f"base, with your {some(kept, 6)}" if kept else "base"
-    return Part(content, f"{origin}, with new {some(made)}" if made else origin)
-
-
-def _weights(ours: Folder) -> dict[str, Part]:
+def _weights(ours: Folder) -> Plan:
     files = [name for name in ours.weight_files if not name.endswith(".index.json")]
     if len(files) == 1 and files[0].endswith(".safetensors"):
-        return {WEIGHTS: Part(ours.path / files[0], "yours")}
-    if not ours.tensors:
-        return {name: Part(ours.path / name, "yours") for name in ours.weight_files}
-    index = {
-        "metadata": {"total_size": sum((ours.path / name).stat().st_size for name in files)},
-        "weight_map": {name: tensor.file for name, tensor in ours.tensors.items()},
-    }
-    parts = {name: Part(ours.path / name, "yours") for name in files}
-    return parts | {INDEX: Part(index, "new, from your shards' headers")}
+        return {WEIGHTS: ours.path / files[0]}
+    plan: Plan = {name: ours.path / name for name in ours.weight_files}
+    if ours.tensors:
+        plan[INDEX] = {
+            "metadata": {"total_size": sum((ours.path / name).stat().st_size for name in files)},
+            "weight_map": {name: tensor.file for name, tensor in ours.tensors.items()},
+        }
+    return plan

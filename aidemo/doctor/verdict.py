@@ -8,7 +8,7 @@ from pathlib import Path
 from aidemo.checks import Finding
 from aidemo.checks.finding import BASE, Severity, quote, repair_fix
 from aidemo.checks.gguf_header import CONVERT_AGAIN
-from aidemo.checks.template import ChatFacts, template_fault, unstopped_ending
+from aidemo.checks.template import ChatFacts, try_template
 from aidemo.checks.weights import RANDOM, SAVE_AGAIN
 from aidemo.wording import some
 
@@ -44,6 +44,10 @@ class Observed:
     ended: bool = False
 
     @property
+    def nonsense(self) -> bool:
+        return not self.finite or (self.perplexity or 0) >= SANE_PERPLEXITY
+
+    @property
     def answered(self) -> bool:
         return self.ended and ANSWER in (self.reply or "")
 
@@ -76,15 +80,19 @@ def judge(seen: Observed, path: Path, facts: ChatFacts | None) -> Iterator[Findi
         message = f"These weights were not in the files: {some(seen.missing_weights)}. {RANDOM}"
         yield Finding("error", file, message, f"{SAVE_AGAIN}\nIf the config is at fault:\n{mend}")
     if seen.unset_buffers:
-        message = (
-            f"These buffers were never filled: {some(seen.unset_buffers)}. They hold whatever was "
-            "in memory, so results change from run to run. transformers 5 discards what __init__ "
-            "computes for an unsaved buffer, and code written for version 4 relies on it."
-        )
+        message = f"These buffers were never filled: {some(seen.unset_buffers)}. Results change "
+        message += "from run to run: unlike version 4, transformers 5 discards an unsaved buffer."
         fix = "Fill them in _init_weights, or in a new environment:\npip install 'transformers<5'"
         yield Finding("error", file, message, fix)
-    yield from _round_trips(seen, file, mend)
-    if not seen.finite or (seen.perplexity or 0) >= SANE_PERPLEXITY:
+    for language, back in seen.round_trips.items():
+        message = f"The tokenizer turns {SENTENCES[language]!r} into {back[:80]!r}. "
+        if language == "Chinese" and "unk" in back.lower():
+            message += "Its vocabulary has no Chinese."
+            yield Finding("info", file, message, "For Chinese, choose a model such as Qwen.")
+        elif back != SENTENCES[language]:
+            message += "Unsure: tokenizer_class may override tokenizer.json with other rules."
+            yield Finding("error", file, message, mend)
+    if seen.nonsense:
         yield _nonsense(seen, path)
     elif seen.reply is not None and facts:
         yield from _chat(seen, facts)
@@ -93,37 +101,21 @@ def judge(seen: Observed, path: Path, facts: ChatFacts | None) -> Iterator[Findi
         yield Finding("error", file, f"{message} Other text can give '!!!!'.", NOT_FINITE_FIX)
 
 
-def _round_trips(seen: Observed, file: str, mend: str) -> Iterator[Finding]:
-    for language, back in seen.round_trips.items():
-        if back == SENTENCES[language]:
-            continue
-        message = f"The tokenizer turns {SENTENCES[language]!r} into {back[:80]!r}. "
-        if language == "Chinese" and re.search("unk", back, re.IGNORECASE):
-            message += "Its vocabulary has no Chinese."
-            yield Finding("info", file, message, "For Chinese, choose a model such as Qwen.")
-        else:
-            message += "Unsure: tokenizer_class may override tokenizer.json with other rules."
-            yield Finding("error", file, message, mend)
-
-
 def _nonsense(seen: Observed, path: Path) -> Finding:
-    severity: Severity = "error"
-    if not seen.finite:
-        evidence = (
-            f"The logits hold NaN or infinity ({seen.setting}). Sampling then picks token 0, "
-            'often "!", again and again.'
-        )
+    file = path.absolute().name
+    cause, fix = _cause(seen, path)
+    if seen.perplexity is None:
+        evidence = f"The logits hold NaN or infinity ({seen.setting}). "
+        evidence += 'Sampling then picks token 0, often "!", again and again.'
         if seen.first_bad_layer:
             evidence += f" The first layer to produce them is {seen.first_bad_layer}."
-    else:
-        evidence = f"Perplexity on plain text is {seen.perplexity:,.0f}; under 50 is usual."
-        if seen.answered:
-            evidence += " Yet it answers well: some chat models read only their own format."
-            return Finding("info", path.absolute().name, evidence, "")
-        if (seen.perplexity or 0) < NONSENSE_PERPLEXITY:
-            severity = "warning"
-    cause, fix = _cause(seen, path)
-    return Finding(severity, path.absolute().name, f"{evidence} {cause}", fix)
+        return Finding("error", file, f"{evidence} {cause}", fix)
+    evidence = f"Perplexity on plain text is {seen.perplexity:,.0f}; under 50 is usual."
+    if seen.answered:
+        cause = "Yet it answers well: some chat models read only their own format."
+        return Finding("info", file, f"{evidence} {cause}", "")
+    severity: Severity = "warning" if seen.perplexity < NONSENSE_PERPLEXITY else "error"
+    return Finding(severity, file, f"{evidence} {cause}", fix)
 
 
 def _cause(seen: Observed, path: Path) -> tuple[str, str]:
@@ -135,20 +127,18 @@ def _cause(seen: Observed, path: Path) -> tuple[str, str]:
         cause = "The CPU cures it, so the files are sound and the GPU's kernels or driver are not."
         return cause, f"aidemo.load({str(path)!r}, {option})  # and report it to the device's maker"
     if seen.bad_weights:
-        evidence = f"The weights themselves are not finite: {some(seen.bad_weights)}."
-        guess = "training diverged, a conversion overflowed, or the file was corrupted."
-        return f"{evidence} Unsure: {guess}", NOT_FINITE_FIX
+        guess = "Unsure: training diverged, a conversion overflowed, or the file was corrupted."
+        return f"The weights are not finite: {some(seen.bad_weights)}. {guess}", NOT_FINITE_FIX
     if seen.explained:
         return "The weights or buffers named above explain it.", "Mend those first."
     tried = f"It is no better with {' or '.join(seen.cures)}. " if seen.cures else ""
-    guess = "the weights may be damaged or unpacked wrongly, or the tokenizer or the config may be"
-    fix = f"aidemo doctor {quote(path)} --run --base {BASE}"
-    return f"{tried}Unsure: {guess} another model's.", fix
+    guess = "Unsure: damaged or wrongly unpacked weights, or another model's tokenizer or config."
+    return tried + guess, f"aidemo doctor {quote(path)} --run --base {BASE}"
 
 
 def _chat(seen: Observed, facts: ChatFacts) -> Iterator[Finding]:
     reply = seen.reply or ""
-    ending = "" if template_fault(facts) else unstopped_ending(facts)
+    ending = try_template(facts).unstopped
     unended = f"The reply did not end within {REPLY_TOKENS} tokens."
     if ending and ending in reply:
         message = f"The model ended its turn with {ending} and ran on: that is not a stop token."
@@ -165,10 +155,8 @@ def _chat(seen: Observed, facts: ChatFacts) -> Iterator[Finding]:
     else:
         words = reply.split()
         loops = len(set(words)) <= len(words) / 3
-        message = (
-            f"{unended}{' It repeats itself.' if loops else ''} Unsure: the template may not be "
-            "the one that it was trained with, or its training texts lacked the end-of-turn token."
-        )
+        message = f"{unended} It repeats itself." if loops else unended
+        message += " Unsure: it was trained with another template, or without an end-of-turn token."
         fix = f"A repetition penalty (repeat_penalty=1.1) only eases it. Try:\n{facts.fix}"
         yield Finding("error" if loops else "warning", facts.template_file, message, fix)
 
@@ -180,8 +168,6 @@ def against_base(seen: Observed, base: Observed, path: Path) -> Iterator[Finding
         yield Finding("info", file, message, f"aidemo doctor {BASE} --run")
     # Quantizing to 4 bits adds a tenth to a half, and fine-tuning seldom doubles it.
     elif seen.perplexity and seen.perplexity > 3 * base.perplexity:
-        message = (
-            f"Perplexity is {seen.perplexity:,.1f}, and the base's is {base.perplexity:,.1f}. "
-            "Unsure: too few bits or too high a learning rate may have harmed it."
-        )
+        message = f"Perplexity is {seen.perplexity:,.1f}, and the base's {base.perplexity:,.1f}. "
+        message += "Unsure: too few bits or too high a learning rate may have harmed it."
         yield Finding("warning", file, message, f"aidemo compare {BASE} {quote(path)}")

@@ -116,6 +116,15 @@ def test_weights_that_would_be_random(folder):
     assert "layers.7.mlp.up_proj" in only(folder).message
 
 
+def test_tied_weights_saved_under_the_heads_name(folder):
+    tensors = layout(folder)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    write_weights(folder / "model.safetensors", tensors)
+    assert alarms(folder) == []
+    edit(folder / "config.json", vocab_size=32000)
+    assert "lm_head is [49152, 576]" in only(folder).message
+
+
 def test_token_added_without_a_row(folder):
     add_token(folder, "<tool>", resize=False)
     assert "<tool>" in only(folder).message
