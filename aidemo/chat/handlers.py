@@ -47,8 +47,8 @@ def as_note(piece: Piece) -> str:
 
 def pieces_html(pieces: list[Piece], streaming: bool = False) -> str:
     """A reply as a notebook shows it."""
-    page = ""
-    for kind, group in groupby(pieces, lambda piece: piece.kind):
+    page, cursor = "", [Piece("text", " ▌")] if streaming else []
+    for kind, group in groupby(pieces + cursor, lambda piece: piece.kind):
         if kind == "text":
             page += safe_html("".join(piece.text for piece in group))
         elif kind == "reasoning":

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from aidemo.files.folder import model_root
+from aidemo.course.presets import CHATTING
+from aidemo.files.folder import model_root, sees
 from aidemo.files.gguf import read_model
 from aidemo.hub import download, names
+from aidemo.hub.names import projector_beside
 
 CHAT_TYPE = "Q8_0"  # for a name without a type: hard to tell from the original, at half the size
 
@@ -44,7 +46,7 @@ def own_model(model: str, role: str) -> Choice:
     """The learner's name in the form that this role needs: with a type to chat, else without."""
     name = names.parse(model)
     name = replace(name, path=model_root(name.path)) if name.path else name
-    if role == "chat":
+    if role in CHATTING:
         is_gguf = download.offers_gguf(name)
         quant = name.quant or ("" if is_gguf else CHAT_TYPE)
         return Choice(str(replace(name, quant=quant)), is_gguf)
@@ -59,7 +61,7 @@ def own_model(model: str, role: str) -> Choice:
     )
 
 
-def check_usable(model: str) -> None:
+def check_usable(model: str, role: str) -> None:
     """Download the learner's model, and refuse one that no lesson could use. Needs no PyTorch."""
     from aidemo.checks.template import folder_template
     from aidemo.quantize.source import read_source
@@ -72,6 +74,8 @@ def check_usable(model: str) -> None:
         template = folder_template(folder)[1]
     else:
         template = read_model(path).metadata.get("tokenizer.chat_template", "")
+    if role == "vision" and not (sees(path) or projector_beside(path)):
+        raise ValueError(f"{model} cannot see images. Leave MODEL empty, or name a vision model.")
     if not template:
         raise ValueError(
             f"{model} has no chat template, so the lessons cannot chat with it. It is probably a "

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 from aidemo.chat import Piece, Reply
-from aidemo.chat.handlers import safe_html
+from aidemo.chat.content.calls import calls_of, written
+from aidemo.chat.content.messages import Message, images_of, text_of
+from aidemo.chat.handlers import pieces_html
 
 # See-through greys suit both light and dark themes.
 STYLE = """<style>
@@ -30,30 +33,23 @@ class Exchange:
     pieces: list[Piece] = field(default_factory=list)
 
     def html(self, streaming: bool = False) -> str:
-        answer, reasoning = "".join(self._of("text")), "".join(self._of("reasoning"))
         question = escape(self.question)
         page = f'<div class="aidemo-question">{question}</div>' if question else ""
-        if reasoning:
-            # Each repaint would shut a fold that the reader opened, so it is held open meanwhile.
-            fold = "details open" if streaming and not answer else "details"
-            page += f"<{fold}><summary>Reasoning</summary>{safe_html(reasoning)}</details>"
-        answer += " ▌" if streaming else ""
-        page += f'<div class="aidemo-answer">{safe_html(answer)}</div>'
-        return page + "".join(map(note, self._of("notice")))
-
-    def _of(self, kind: str) -> list[str]:
-        return [piece.text for piece in self.pieces if piece.kind == kind]
+        return f'{page}<div class="aidemo-answer">{pieces_html(self.pieces, streaming)}</div>'
 
 
-def exchanges(messages: list[dict[str, str]]) -> list[Exchange]:
+def exchanges(messages: list[Message]) -> list[Exchange]:
     """A conversation as the panel shows it. The system prompt has its own place."""
     found: list[Exchange] = []
     for message in messages:
         if message["role"] == "user":
-            found.append(Exchange(message["content"]))
+            found.append(Exchange("[image] " * len(images_of(message)) + text_of(message)))
         elif message["role"] != "system":
             found = found or [Exchange("")]
-            found[-1].pieces.append(Piece("text", message["content"] + "\n\n"))
+            kind: Any = "tool_result" if message["role"] == "tool" else "text"
+            found[-1].pieces.append(Piece(kind, text_of(message) + "\n\n"))
+            for call in calls_of(message):
+                found[-1].pieces.append(Piece("tool_call", written(**call["function"])))
     return found
 
 

@@ -18,7 +18,9 @@ PRESETS = {
     "qwen": {"chat": [f"{_QWEN}-GGUF:Q4_K_M"], "source": [_QWEN]},
     "mistral": {"chat": ["bartowski/Mistral-7B-Instruct-v0.3-GGUF:Q4_K_M"], "source": [_QWEN]},
 }
+VISION = ["ggml-org/SmolVLM-256M-Instruct-GGUF:Q8_0", "HuggingFaceTB/SmolVLM-256M-Instruct:Q8_0"]
 FOR_A_CPU = {"en": "smol", "zh": "chinese"}
+CHATTING = ("chat", "tools", "vision")  # the roles that settle a lesson's chat_model
 # Checkpoints from the source's own publisher. Those of other models are made on the spot.
 PUBLISHED = {
     source: {"gptq": f"{source}-GPTQ-Int4", "awq": f"{source}-AWQ"}
@@ -37,5 +39,9 @@ def candidates(preset: str, role: str, lang: str, offloads: bool) -> dict[str, s
         names = ["qwen", FOR_A_CPU[lang]] if offloads else [FOR_A_CPU[lang]]
     if role == "patient" and preset not in FOR_A_CPU.values():
         names = [FOR_A_CPU[lang]]
-    kind = "chat" if role == "chat" else "source"
+    if role == "tools":  # SmolLM2's template has no place for them
+        names = ["chinese" if name == "smol" else name for name in names]
+    if role == "vision":
+        return dict.fromkeys(VISION, names[0])
+    kind = "chat" if role in CHATTING else "source"
     return {model: name for name in names for model in PRESETS[name][kind]}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from aidemo.course import choosing
-from aidemo.course.presets import PRESETS, PUBLISHED, candidates
+from aidemo.course.presets import CHATTING, PRESETS, PUBLISHED, candidates
 from aidemo.files.folder import read_folder
 from aidemo.hub.download import locate
 from aidemo.hub.names import parse
@@ -25,7 +25,7 @@ from aidemo.machine.platforms import DATA, home, platform_name
 from aidemo.machine.probe import EngineState, probe
 
 LANGUAGES = ("en", "zh")
-ROLES = ("chat", "source", "patient")
+ROLES = (*CHATTING, "source", "patient")
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ def setup(
         lesson = aidemo.setup("notebook", role="chat")
         llm = aidemo.load(lesson.chat_model)
 
-    `needs` are the names of aidemo's extras. `role` says which model will be used: "chat" for
-    `chat_model`, and "source" or "patient" for `source_model`. That model is then checked, and
-    what it needs is installed too. `model` replaces the preset's models, and `hub` sets
-    AIDEMO_HUB. `engine=False` leaves llama-cpp-python to the caller. A CUDA compile is started
-    only under AIDEMO_BUILD=1.
+    `needs` are the names of aidemo's extras. `role` says which model will be used: "chat",
+    "tools" or "vision" for `chat_model`, and "source" or "patient" for `source_model`. That model
+    is then checked, and what it needs is installed too. `model` replaces the preset's models, and
+    `hub` sets AIDEMO_HUB. `engine=False` leaves llama-cpp-python to the caller. A CUDA compile is
+    started only under AIDEMO_BUILD=1.
     """
     role = role and _one_of("role", role, ROLES)
     preset = _one_of("preset", preset, ("auto", *PRESETS))
@@ -103,7 +103,7 @@ def setup(
     print(f"Ready: {model}, llama-cpp-python {state}.")
 
     # The role that was not asked for gets a model too, but without a question to the hub.
-    other_role = "source" if role in ("chat", None) else "chat"
+    other_role = "source" if role in (*CHATTING, None) else "chat"
     other = own or choosing.best_guess(candidates(preset, other_role, lang, offloads), False)
     chat, source = (model, other) if other_role == "source" else (other, model)
     return _lesson(offered.get(model) or next(iter(offered.values())), chat, source, lang)
@@ -113,7 +113,7 @@ def _settle(role: str, own: str, offered: list[str], machine: Machine, can_conve
     """The name of the model for this role, once all that it needs is installed."""
     if own:
         choice = choosing.own_model(own, role)
-        choosing.check_usable(choice.model)
+        choosing.check_usable(choice.model, role)
     else:
         choice = choosing.first_served(offered)
         if choice.model != offered[0]:

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ except ImportError:
     raise
 
 from aidemo.chat import ChatSession, Piece
+from aidemo.chat.content.messages import Message, images_of, plain_messages, text_of
 from aidemo.chat.saved import unused_path, user_path
 from aidemo.course import panel_html
 from aidemo.course.panel_settings import Settings
@@ -36,7 +38,7 @@ class _Running:
     events: Generator[Piece, None, None]
     exchange: panel_html.Exchange
     view: Any
-    replaced: list[dict[str, str]]  # what Retry removed; put back if no answer comes
+    replaced: list[Message]  # what Retry removed; put back if no answer comes
     next_paint: float = 0.0
 
 
@@ -51,9 +53,9 @@ class ChatPanel:
     def __init__(self, chat: ChatSession, folder: str | Path = ".") -> None:
         self.chat, self.folder = chat, user_path(folder)
         self._running: _Running | None = None
-        self._shown: list[dict[str, str]] = []
+        self._shown: list[Message] = []
         self._failed = ""
-        self._cleared: list[dict[str, str]] = []
+        self._cleared: list[Message] = []
         self._entered = False
         try:
             self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
@@ -186,12 +188,12 @@ class ChatPanel:
         self._entered = False
         self.send(self.box.value)
 
-    def _begin(self, text: str, replaced: list[dict[str, str]]) -> None:
+    def _begin(self, text: str, replaced: list[Message]) -> None:
         self._failed = self.status.value = ""
         self._catch_up()
         exchange = panel_html.Exchange(text)
         view = widgets.HTML(exchange.html(streaming=True))
-        self._running = _Running(_events(self.chat, text), exchange, view, replaced)
+        self._running = _Running(_events(self.chat, text, replaced), exchange, view, replaced)
         self.log.children += (view,)
         if self.box.value.strip() == text:
             self.box.value = ""
@@ -233,11 +235,11 @@ class ChatPanel:
         self._running = None
         turn.events.close()
         added = self._conversation()[len(self._shown) :]
-        if error is None and added and added[0]["content"] == turn.exchange.question:
+        if error is None and added and text_of(added[0]) == turn.exchange.question:
             if self.chat.last_reply and self.chat.last_reply.finish_reason == "interrupted":
                 turn.exchange.pieces.append(Piece("notice", "Stopped."))
             turn.view.value = turn.exchange.html()
-            self._shown += added[:2]
+            self._shown += takewhile(lambda m: m is added[0] or m["role"] != "user", added)
         else:  # nothing was added to the chat, so give back what the turn took
             self.log.children = self.log.children[:-1]
             _close(turn.view)
@@ -249,8 +251,10 @@ class ChatPanel:
             self.status.value = panel_html.problem(error)
         self._settle()
 
-    def _conversation(self) -> list[dict[str, str]]:
-        return [dict(message) for message in self.chat.messages if message["role"] != "system"]
+    def _conversation(self) -> list[Message]:
+        return [
+            message for message in plain_messages(self.chat.messages) if message["role"] != "system"
+        ]
 
     def _catch_up(self) -> None:
         """Redraw from the first exchange that was undone, or changed by code in another cell."""
@@ -276,9 +280,9 @@ class ChatPanel:
         self.buttons["Stop"].disabled = self._running is None
 
 
-def _events(chat: ChatSession, text: str) -> Generator[Piece, None, None]:
+def _events(chat: ChatSession, text: str, replaced: list[Message]) -> Generator[Piece, None, None]:
     """Puts off even the checks of a turn until its first step, where errors are shown."""
-    yield from chat.events(text)
+    yield from chat.events(text, images=images_of(replaced[0]) if replaced else [])
 
 
 def _close(widget: Any) -> None:

@@ -176,6 +176,11 @@ def projector_of(model: str, files: list[str]) -> list[str]:
     return sorted(found, key=lambda f: (type_of(f) != "Q8_0", type_of(f) != "F16", f))[:1]
 
 
+def projector_beside(model: Path) -> Path | None:
+    found = projector_of(model.name, [file.name for file in model.parent.glob("[!.]*")])
+    return model.with_name(found[0]) if found else None
+
+
 def _stem(file: str) -> str:
     return match["stem"] if (match := SHARD.fullmatch(file)) else file[: -len(".gguf")]
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from aidemo.files.atomic import building, refuse_to_replace
 from aidemo.files.corpus import calibration_text
+from aidemo.files.folder import sees
 from aidemo.hub.download import locate
 from aidemo.hub.names import parse
 from aidemo.quantize.packed import BITS, make_packed, plan_packing
 from aidemo.quantize.source import read_source
 from aidemo.quantize.summary import Summary, describe
-from aidemo.quantize.to_gguf import gguf_type, make_gguf
+from aidemo.quantize.to_gguf import gguf_type, make_gguf, make_projector
 
 
 def quantize(
@@ -58,6 +59,9 @@ def quantize(
         else:
             make_gguf(folder, unfinished, to, trust_remote_code=trust_remote_code)
         check_output(out, packed, overwrite)  # It may have appeared during the minutes of work.
+    projector = out.with_name(f"mmproj-{out.name}")
+    if not packed and sees(folder) and (overwrite or not projector.exists()):
+        make_projector(folder, projector, trust_remote_code=trust_remote_code)
     return describe(out, to, original=describe(folder))
 
 

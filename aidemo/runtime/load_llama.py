@@ -16,7 +16,7 @@ from typing import Any
 
 from aidemo.files import memory
 from aidemo.files.gguf import Header, read_model
-from aidemo.hub.names import projector_of
+from aidemo.hub.names import projector_beside
 from aidemo.machine import resources
 from aidemo.machine.engine import has_flash_attention, import_llama_cpp
 from aidemo.wording import say, size
@@ -25,9 +25,8 @@ _log_lock = threading.Lock()  # llama.cpp has one log for the whole process
 
 
 def load_llama(path: Path, options: dict[str, Any]) -> Any:
-    siblings = [file.name for file in path.parent.glob("[!.]*")]
-    found = next((path.with_name(name) for name in projector_of(path.name, siblings)), None)
-    projector, image_tokens = options.pop("projector", found), options.pop("image_tokens", None)
+    projector = options.pop("projector", projector_beside(path))
+    image_tokens = options.pop("image_tokens", None)
     llm = _open(path, options)
     llm.projector, llm.image_tokens = projector, image_tokens  # a ChatSession looks for these
     return llm
