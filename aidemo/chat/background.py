@@ -14,8 +14,8 @@ class Background:
     def __init__(self) -> None:
         self.cancelled = threading.Event()
         self.thread = ThreadPoolExecutor(1, "aidemo")
-        self._loop = asyncio.get_running_loop()
-        self._tool: Future[Any] = Future()
+        self.loop = asyncio.get_running_loop()
+        self.tool: Future[Any] = Future()
 
     async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         work = self.thread.submit(copy_context().run, function, *arguments)
@@ -23,17 +23,16 @@ class Background:
             return await asyncio.wrap_future(work)
         except asyncio.CancelledError:
             self.cancelled.set()
-            self._tool.cancel()
+            self.tool.cancel()
             await asyncio.to_thread(wait, [work], PATIENCE_S)
             raise
 
-    def result_of(self, coroutine: Any) -> Any:
-        """An async tool runs on the caller's loop, where its connections are."""
-        self._tool = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        return self._tool.result()
 
-
-def result_of(coroutine: Any) -> Any:
-    """The same for a plain `ask`. A notebook's thread has a running loop, which cannot be used."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
+def result_of(coroutine: Any, background: Background | None) -> Any:
+    """Wait for an async tool. Under asyncio it runs on the caller's loop, with its connections."""
+    if background is None:  # on another thread, because a notebook's own has a running loop
+        return ThreadPoolExecutor(1).submit(asyncio.run, coroutine).result()
+    background.tool = asyncio.run_coroutine_threadsafe(coroutine, background.loop)
+    if background.cancelled.is_set():  # in the moment before `tool` was set
+        background.tool.cancel()
+    return background.tool.result()

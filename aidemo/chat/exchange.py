@@ -1,20 +1,21 @@
 """All that follows from one question: calls of tools, their results, and the answer.
 
-Each time the model writes is a Turn. Without tools there is just one.
+Each time that the model writes is a Turn. The chat is brought up to date before each piece, so an
+interrupted exchange stays as far as it got. A failed one leaves no trace.
 """
 
 import inspect
 import json
 from collections.abc import Generator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from .content.calls import Call, Described, own_offer, written
-from .content.messages import Message, followed_by
-from .content.tools import Tool
-from .engines.base import Engine
+from .content.calls import Described, call_entry, own_offer, own_schema, written
+from .content.messages import Message, plain_messages
+from .content.tools import Tool, as_result
+from .engines import Engine
 from .errors import ContextOverflowError
 from .reply import Piece, Reply, ToolCall
 from .sampling import Sampling
@@ -22,69 +23,90 @@ from .turn import Turn
 
 LONGEST_RESULT = 2**20  # characters
 CUT = "\n[The rest was cut: it is too long for the context.]"
+Pieces = Generator[Piece, None, Any]
 
 
 @dataclass
 class Exchange:
     engine: Engine
-    history: list[Message]  # up to and with the question
+    messages: list[Message]  # the chat's own list
+    waiting: list[Message]  # the question, which joins it with the first part of the answer
     sampling: Sampling
     tools: dict[str, Tool]
-    rounds: int  # how often the model may call tools
-    reply: Reply  # that of the latest turn
+    reply: Reply
     background: Any = None  # under asyncio
-    lock: AbstractContextManager[Any] = nullcontext()  # held while the model writes
-    added: list[Message] = field(default_factory=list)  # true to date before each piece
+    lock: Any = nullcontext()  # held while the model writes
+    added: list[Message] = field(default_factory=list)
     ran: list[ToolCall] = field(default_factory=list)
 
-    def pieces(self) -> Generator[Piece, None, None]:
-        described = [tool.described() for tool in self.tools.values()]
-        for _ in range(self.rounds if described else 0):
+    def pieces(self, rounds: int) -> Pieces:
+        """Let the model call tools for so many rounds, and then have it answer."""
+        described = [tool.described for tool in self.tools.values()]
+        for number in range(1, rounds + 1) if described else ():
             turn = yield from self._offer(described)
-            if not turn.calls and turn.shown:
+            if turn.shown and not turn.calls:
                 return
             if not turn.calls:
                 break
-            if not (turn.shown and turn.reply.text):
-                message = {"role": "assistant", "content": ""}
-            else:
-                message = self.added[-1]
+            asking = {"role": "assistant", "content": ""}
+            if turn.shown and self.reply.text:
+                asking = self.added[-1]
                 yield Piece("text", "\n\n")
-            for call in turn.calls:
-                yield from self._call(call, message)
-        else:
-            if described:
-                yield Piece("notice", f"After {self.rounds} rounds of calls, it must now answer.")
+            for name, arguments in turn.calls:
+                yield from self._call(name, arguments, asking)
+            if number == rounds:
+                yield Piece("notice", f"After {rounds} rounds of calls, the model must answer.")
         turn = yield from self._write(self.sampling, [])
         turn.parsed_result()
 
-    def _offer(self, tools: Described) -> Generator[Piece, None, Turn]:
+    def take_back(self, error: Any) -> None:
+        """The messages can be removed. What the tools did cannot, so the error tells of it."""
+        self.messages[:] = [m for m in self.messages if not any(m is own for own in self.added)]
+        error.tool_calls = self.ran
+        calls = ", ".join(written(call.name, call.arguments)[:200] for call in self.ran)
+        note = f"These calls had already run: {calls}"
+        if calls and error.args == (str(error),):
+            error.args = (f"{error}\n{note}",)
+        elif calls:
+            error.__notes__ = [*getattr(error, "__notes__", []), note]
+
+    def _add(self, message: Message) -> None:
+        if not any(message is own for own in self.added):
+            self.messages += [*self.waiting, message]
+            self.added += [*self.waiting, message]
+            self.waiting = []
+
+    def _offer(self, tools: Described) -> Pieces:
         """A turn in which the model may call. It is not shown if it could not be the answer."""
         if self.engine.knows_tools:
             free = replace(self.sampling, schema=None)
             return (yield from self._write(free, tools, shown=self.sampling.schema is None))
-        words, schema = own_offer(tools)
-        bound = replace(self.sampling, schema=schema, stop=(), temperature=0)
-        turn = yield from self._write(bound, [], shown=False, words=words)
+        bound = replace(self.sampling, schema=own_schema(tools), stop=(), temperature=0)
+        turn = yield from self._write(bound, tools, shown=False)
+        choice = turn.parsed_result().data if turn.reply.finish_reason == "stop" else {}
+        call = choice.get("name"), choice.get("arguments")
         # A model that was never taught to call tools asks for the same thing again and again.
-        seen = [(call.name, call.arguments) for call in self.reply.tool_calls]
-        for call in turn.parsed_result().data if turn.reply.finish_reason == "stop" else []:
-            if (new := (call["name"], call["arguments"])) not in seen + turn.calls:
-                turn.calls.append(new)
+        if "arguments" in choice and call not in [
+            (c.name, c.arguments) for c in self.reply.tool_calls
+        ]:
+            turn.calls.append(call)
         return turn
 
-    def _write(
-        self, sampling: Sampling, tools: Described, shown: bool = True, words: str = ""
-    ) -> Generator[Piece, None, Turn]:
+    def _write(self, sampling: Sampling, tools: Described, shown: bool = True) -> Pieces:
         """One turn. While it does not fit, the longest result of a tool is cut shorter."""
         while True:
-            *earlier, last = self.history + self.added
-            messages = [*earlier, followed_by(last, words) if words else last]
-            turn = Turn(messages, sampling, self.reply.dropped_turns, tools=tools, shown=shown)
-            turn.cancelled = self.background and self.background.cancelled
-            turn.reply.tool_calls = self.reply.tool_calls
+            messages = plain_messages(self.messages + self.waiting)
+            native = not tools or self.engine.knows_tools
+            messages = messages if native else own_offer(messages, tools)
+            turn = Turn(messages, sampling, self.reply.dropped_turns)
+            turn.tools = tools if native else []
+            turn.shown, turn.cancelled = shown, self.background and self.background.cancelled
+            if shown:  # the caller holds one Reply from start to end
+                vars(self.reply).update(vars(turn.reply), tool_calls=self.reply.tool_calls)
+                turn.reply = self.reply
             try:
                 yield from self._stream(turn)
+                self.reply.dropped_turns = turn.reply.dropped_turns
                 return turn
             except ContextOverflowError:
                 results = [message for message in self.added if message["role"] == "tool"]
@@ -93,80 +115,54 @@ class Exchange:
                     raise
                 yield from _cut(longest, len(longest["content"]) * 2 // 3)
 
-    def _stream(self, turn: Turn) -> Generator[Piece, None, None]:
+    def _stream(self, turn: Turn) -> Pieces:
         answer = {"role": "assistant", "content": ""}
 
         def record() -> None:
-            if not answer["content"]:
-                self.added.append(answer)
             answer["content"] = turn.reply.text
+            if turn.shown and (turn.reply.text or (turn.finished and not turn.calls)):
+                self._add(answer)
 
-        if turn.shown:
-            self.reply = turn.reply
-        try:
-            with self.lock, closing(self.engine.steps(turn)) as steps:
-                turn.check_cancelled()
-                for _ in chain(steps, [None]):  # once more, for what the last step wrote
-                    if turn.shown and turn.reply.text:
-                        record()
+        with self.lock, closing(self.engine.steps(turn)) as steps:
+            try:
+                for _ in chain([None], steps, [None]):  # and once more, for the last step's text
+                    record()
                     yield from turn.take()
                     turn.check_cancelled()
-        finally:
-            turn.result()
-            if turn.shown and (turn.reply.text or turn.finished and not turn.calls):
+            finally:
+                turn.result()
                 record()
-        self.reply.dropped_turns = turn.reply.dropped_turns
 
-    def _call(self, asked: Call, message: Message) -> Generator[Piece, None, None]:
+    def _call(self, name: str, arguments: Any, asking: Message) -> Pieces:
         """Run one call. It is recorded first, so that an interrupt cannot hide that it ran."""
-        name, arguments = asked
         yield Piece("tool_call", written(name, arguments))
         call = ToolCall(name, arguments if isinstance(arguments, dict) else {})
-        number = sum(each["role"] == "tool" for each in self.history + self.added)
-        id_ = f"call{number:05}"  # Mistral's templates insist on nine letters or digits
-        function = {"name": name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        if "tool_calls" not in message and not message["content"]:
-            self.added.append(message)
-        message.setdefault("tool_calls", []).append(
-            {"id": id_, "type": "function", "function": function}
-        )
-        result = {"role": "tool", "tool_call_id": id_, "name": name, "content": "Interrupted."}
-        self.added.append(result)
+        number = sum(message["role"] == "tool" for message in self.messages)
+        entry = call_entry(number, name, json.dumps(call.arguments, ensure_ascii=False))
+        result = {"role": "tool", "tool_call_id": entry["id"], "content": "Interrupted."}
+        asking.setdefault("tool_calls", []).append(entry)
+        self._add(asking)
+        self._add(result)
         self.reply.tool_calls.append(call)
         try:
-            text = self._run(call, arguments)
+            if name not in self.tools:
+                raise LookupError(f"There is no such tool. There are: {', '.join(self.tools)}.")
+            checked = self.tools[name].checked(arguments)
+            self.ran.append(call)
+            call.result = self.tools[name].function(**checked)
+            if inspect.iscoroutine(call.result):
+                from .background import result_of
+
+                call.result = result_of(call.result, self.background)
         except Exception as error:
             call.result, call.error = f"Error: {type(error).__name__}: {error}", error
-            text = call.result
-        # Qwen2.5 closes a result with plain text, so the rule for control tokens misses it.
-        text = (
-            text.encode(errors="replace").decode().replace("</tool_response", r"<\/tool_response")
-        )
-        result["content"] = text
-        yield Piece("tool_result", text[:LONGEST_RESULT])
-        if len(text) > LONGEST_RESULT:
+        result["content"] = as_result(call.result)
+        if len(result["content"]) > LONGEST_RESULT:
             yield from _cut(result, LONGEST_RESULT)
-
-    def _run(self, call: ToolCall, arguments: Any) -> str:
-        if call.name not in self.tools:
-            raise LookupError(f"There is no such tool. There are: {', '.join(self.tools)}.")
-        tool = self.tools[call.name]
-        checked = tool.checked(arguments)
-        self.ran.append(call)
-        call.result = tool.function(**checked)
-        if inspect.iscoroutine(call.result):
-            from . import background
-
-            call.result = (self.background or background).result_of(call.result)
-        if isinstance(call.result, str):
-            return call.result
-        try:
-            return json.dumps(call.result, ensure_ascii=False, default=str)
-        except (TypeError, ValueError):  # such as a dict with dates for keys
-            return str(call.result)
+        yield Piece("tool_result", result["content"])
 
 
-def _cut(result: Message, length: int) -> Generator[Piece, None, None]:
-    if not result["content"].endswith(CUT):
-        yield Piece("notice", f"The result of {result['name']} is too long, so its end was cut.")
-    result["content"] = result["content"][:length] + CUT
+def _cut(result: Message, length: int) -> Pieces:
+    told, result["content"] = result["content"].endswith(CUT), result["content"][:length] + CUT
+    if not told:
+        yield Piece("notice", "A tool's result is too long for the context, so its end was cut.")

@@ -4,13 +4,13 @@ import html
 import re
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partialmethod
 from importlib.util import find_spec
 from itertools import groupby
 from time import perf_counter
 from typing import Any, TextIO
 
-from .reply import Piece, Reply, ShownOnce, running_cell
+from .reply import Piece, PieceKind, Reply, ShownOnce, running_cell
 from .turn import ENDING_NOTICES
 
 PAINT_EVERY_S = 0.1
@@ -39,10 +39,8 @@ def safe_html(markdown: str) -> str:
 def as_note(piece: Piece) -> str:
     """A notice, a call or its result, as one short line."""
     line = " ".join(piece.text[:2000].split())
-    if piece.kind == "notice":
-        return line
-    label = "Call" if piece.kind == "tool_call" else "Result"
-    return f"{label}: {line[:300]}{'...' if len(line) > 300 else ''}"
+    label = {"tool_call": "Call: ", "tool_result": "Result: "}.get(piece.kind, "")
+    return label + (line if len(line) <= 300 else f"{line[:300]}...")
 
 
 def pieces_html(pieces: list[Piece], streaming: bool = False) -> str:
@@ -127,22 +125,6 @@ class NotebookHandler(Handler):
     def __init__(self) -> None:
         self._clear()
 
-    def text(self, piece: str) -> None:
-        self._add(Piece("text", piece))
-
-    def reasoning(self, piece: str) -> None:
-        self._add(Piece("reasoning", piece))
-
-    def notice(self, message: str) -> None:
-        self._add(Piece("notice", message))
-
-    def tool_call(self, call: str) -> None:
-        self._next_paint = 0.0  # it may run for long
-        self._add(Piece("tool_call", call))
-
-    def tool_result(self, result: str) -> None:
-        self._add(Piece("tool_result", result))
-
     def finish(self, reply: Reply) -> None:
         if self._pieces:
             self._paint()
@@ -154,14 +136,20 @@ class NotebookHandler(Handler):
         self._output: Any = None
         self._next_paint = 0.0
 
-    def _add(self, piece: Piece) -> None:
-        self._pieces.append(piece)
-        if (start := perf_counter()) >= self._next_paint:
+    def _add(self, kind: PieceKind, text: str) -> None:
+        self._pieces.append(Piece(kind, text))
+        if (start := perf_counter()) >= self._next_paint or kind == "tool_call":
             first = self._output is None
             self._paint()
             # Painting takes a core from the model. A long reply costs more, so it is done less.
             cost = 0 if first else perf_counter() - start  # the first one also imports
             self._next_paint = start + min(PAINT_EVERY_S + 100 * cost, 1)
+
+    text: Any = partialmethod(_add, "text")
+    reasoning: Any = partialmethod(_add, "reasoning")
+    notice: Any = partialmethod(_add, "notice")
+    tool_call: Any = partialmethod(_add, "tool_call")
+    tool_result: Any = partialmethod(_add, "tool_result")
 
     def _paint(self) -> None:
         from IPython.display import display

@@ -1,7 +1,6 @@
-"""ChatSession: the conversation, and the rules for when a turn becomes part of it.
+"""ChatSession: the conversation, and the ways to take a turn in it.
 
-A turn is added as its text arrives, so an interrupted one stays as far as it got. A failed one
-leaves no trace. Prompts, tokens and caches are the engine's business, and display the handler's.
+What a turn adds is the exchange's business, tokens and caches the engine's, display the handler's.
 """
 
 import sys
@@ -9,11 +8,10 @@ import threading
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .content.calls import written
 from .content.images import image_part
 from .content.messages import Message, plain_messages, text_of
 from .content.tools import as_tools
@@ -148,12 +146,9 @@ class ChatSession:
         with self._between_turns():
             for index in reversed(range(len(self.messages))):
                 if self.messages[index]["role"] == "user":
-                    question, self.last_reply = (
-                        text_of(plain_messages([self.messages[index]])[0]),
-                        None,
-                    )
+                    question, self.last_reply = plain_messages([self.messages[index]])[0], None
                     del self.messages[index:]
-                    return question
+                    return text_of(question)
         return None
 
     def reset(self) -> None:
@@ -192,10 +187,10 @@ class ChatSession:
         return chat
 
     def _turn(self, text: str, images: Iterable[Any] = ()) -> Turn:
-        """The first turn that this question would start, to be looked at and not run."""
-        tools = [tool.described() for tool in as_tools(self.tools).values()]
         messages = [*self.messages, *_question(text, images)]
-        return Turn(messages, checked_sampling(self.sampling), self._dropped, tools=tools)
+        turn = Turn(messages, checked_sampling(self.sampling), self._dropped)
+        turn.tools = [tool.described for tool in as_tools(self.tools).values()]
+        return turn
 
     def _ask(self, text: str | None, options: dict[str, Any], background: Any = None) -> Reply:
         handler = as_handler(self.handler)
@@ -215,47 +210,33 @@ class ChatSession:
     def _begin(
         self, text: str | None, options: dict[str, Any], background: Any = None
     ) -> tuple[Exchange, Stream]:
-        question = _question(text, options.pop("images", None))
+        question, tools = _question(text, options.pop("images", None)), as_tools(self.tools)
         sampling = checked_sampling({**self.sampling, **_given(options)})
         with self._between_turns():
-            history = plain_messages([*self.messages, *question])
+            history = question or plain_messages(self.messages)
             if not history or history[-1]["role"] not in ("user", "tool"):
                 raise ValueError("There is nothing to answer. Give a question.")
-            tools, reply = as_tools(self.tools), Reply(dropped_turns=self._dropped)
-            exchange = Exchange(
-                self._engine, history, sampling, tools, self.tool_rounds, reply, background
-            )
-            events = Stream(self._run(exchange, question), self._lock)
+            reply = Reply(dropped_turns=self._dropped)
+            exchange = Exchange(self._engine, self.messages, question, sampling, tools, reply)
+            exchange.background = background
+            events = Stream(self._run(exchange), self._lock)
             self._open = weakref.ref(events)
         return exchange, events
 
-    def _run(self, exchange: Exchange, question: list[Message]) -> Generator[Piece, None, None]:
-        before, recorded = (self.last_reply, self._dropped), list[Message]()
-
-        def record() -> None:
-            self.last_reply = exchange.reply
-            if exchange.added:
-                new = [*question, *exchange.added][len(recorded) :]
-                self.messages += new
-                recorded.extend(new)
-                self._dropped = exchange.reply.dropped_turns
-
+    def _run(self, exchange: Exchange) -> Generator[Piece, None, None]:
+        before, self.last_reply = self.last_reply, exchange.reply
         try:
-            with closing(exchange.pieces()) as pieces:
-                for piece in pieces:
-                    record()  # a reader may leave without a word
-                    yield piece
-            record()
+            yield from exchange.pieces(self.tool_rounds)
         except (KeyboardInterrupt, GeneratorExit):
             exchange.reply.finish_reason = "interrupted"
-            record()
             raise
         except BaseException as error:
-            self.messages[:] = [m for m in self.messages if not any(m is r for r in recorded)]
-            self.last_reply, self._dropped = before
-            if exchange.ran:
-                _tell_of_calls(error, exchange)
+            exchange.take_back(error)
+            self.last_reply = before
             raise
+        finally:
+            if exchange.added and self.last_reply is exchange.reply:
+                self._dropped = exchange.reply.dropped_turns
 
     @contextmanager
     def _between_turns(self) -> Iterator[None]:
@@ -278,17 +259,6 @@ def _question(text: str | None, images: Any) -> list[Message]:
         images = [images]
     parts = [*map(image_part, images or ()), *([] if text is None else [text])]
     return plain_messages([{"role": "user", "content": parts}] if parts else [])
-
-
-def _tell_of_calls(error: Any, exchange: Exchange) -> None:
-    """The turn is undone, but what its tools did is not."""
-    error.tool_calls = exchange.ran
-    calls = ", ".join(written(call.name, call.arguments)[:200] for call in exchange.ran)
-    note = f"These calls had already run: {calls}"
-    if error.args == (str(error),):
-        error.args = (f"{error}\n{note}",)
-    else:
-        error.__notes__ = [*getattr(error, "__notes__", []), note]
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -21,21 +21,16 @@ ENDING_NOTICES = {
 
 class Turn:
     def __init__(
-        self,
-        messages: list[Message],
-        sampling: Sampling,
-        dropped: int = 0,
-        streamed: bool = True,
-        tools: Described | None = None,
-        shown: bool = True,
+        self, messages: list[Message], sampling: Sampling, dropped: int = 0, streamed: bool = True
     ) -> None:
         self._started = perf_counter()
         self.window = Window(plain_messages(messages))
-        self.sampling, self.tools = sampling, tools or []
+        self.sampling, self.streamed = sampling, streamed
         self.schema = None if sampling.schema is None else schema.json_schema(sampling.schema)
         self.reply = Reply(dropped_turns=min(dropped, self.window.droppable))
         self.calls: list[Call] = []
-        self.streamed, self.shown = streamed, shown  # one that is not shown only chooses calls
+        self.tools: Described = []
+        self.shown = True  # False for a turn that only chooses calls
         self.finished = self.schema_enforced = False
         self.cancelled: Event | None = None  # set from another thread, under asyncio
         self._pieces: deque[Piece] = deque(maxlen=None if streamed else 0)
@@ -50,10 +45,6 @@ class Turn:
         if self.cancelled and self.cancelled.is_set():
             raise KeyboardInterrupt
 
-    def expect_calls(self, openings: Sequence[str]) -> None:
-        """From any of these on, the reply is held back, to be read as calls of tools."""
-        self._call = Until(openings if self.tools else [])
-
     def drop(self, dropped: int) -> None:
         """Record how many old exchanges are left out, and tell the user when that grows."""
         if dropped > self.reply.dropped_turns:
@@ -64,8 +55,12 @@ class Turn:
     def notice(self, message: str) -> None:
         self._pieces.append(Piece("notice", message))
 
-    def begin_inside(self, tag: str, template: str = "") -> None:
-        """The prompt ended with this opening tag, so the reply will not repeat it."""
+    def begin(self, tag: str = "", template: str = "", openings: Sequence[str] = ()) -> None:
+        """The prompt ended with this opening tag, so the reply will not repeat it.
+
+        From any of the `openings` on, the reply is held back, to be read as calls of tools.
+        """
+        self._call = Until(openings if self.tools else [])
         self._splitter = ReasoningSplitter(template)
         self._splitter.feed(tag)
 
@@ -76,9 +71,10 @@ class Turn:
             self.reply.first_token_s = self._last_token
         thought, answer = self._splitter.feed(text)
         self._emit("reasoning", reasoning + thought)
+        answer = self._before_calls(answer)
         if not (self._stop.held or self.reply.text):
             answer = answer.lstrip()  # such as the blank line after reasoning
-        self._emit("text", self._stop.feed(self._before_calls(answer)))
+        self._emit("text", self._stop.feed(answer))
         if self._stop.rest is not None:
             self._end("stop")
         elif self.loop.feed(reasoning + text):
@@ -94,9 +90,7 @@ class Turn:
                 held = self._call.found + self._call.rest
                 calls = list(read_calls(held, self.tools))
                 answer += "" if calls else held
-                self.calls += calls
-            if reason != "stop":  # half a call must not run
-                self.calls = []
+                self.calls += calls if reason == "stop" else []  # half a call must not run
             self._emit("text", self._stop.feed(answer) + self._stop.held)
             self._end(reason)
 

@@ -18,10 +18,23 @@ def dictate(monkeypatch):
         return add(job, min(job.ends) if step is None else step)
 
     def dictate(chat, text, then=None):
-        script[:] = [*chat._engine.prompter.vocabulary.encode(text), then]
+        """`text` is one reply, or a list of them for the rounds of one turn."""
+        encode = chat._engine.prompter.vocabulary.encode
+        replies = [text] if isinstance(text, str) else text
+        script[:] = [step for reply in replies for step in (*encode(reply), None)][:-1] + [then]
 
     monkeypatch.setattr(Job, "add", add_dictated)
     return dictate
+
+
+@pytest.fixture(scope="session")
+def granite_gguf():
+    return aidemo.fetch("ibm-granite/granite-4.0-350m:Q8_0")
+
+
+@pytest.fixture(scope="session")
+def granite(granite_gguf):
+    return aidemo.load(granite_gguf, n_ctx=1024)
 
 
 @pytest.fixture(scope="session")

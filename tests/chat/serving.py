@@ -51,6 +51,14 @@ def _ready(port: int) -> bool:
 
 
 @contextmanager
+def llama_server(gguf: Path, n_ctx: int, *flags: str) -> Iterator[str]:
+    port = free_port()
+    command = ["llama-server", "-m", str(gguf), "-c", str(n_ctx), "-np", "1", "-t", "1", *flags]
+    with listening([*command, "--host", "127.0.0.1", "--port", str(port)], port, {}):
+        yield f"http://127.0.0.1:{port}/v1"
+
+
+@contextmanager
 def ollama(gguf_path: Path, n_ctx: int) -> Iterator[str]:
     """An Ollama of our own, with an empty home folder and its cloud features off."""
     port = free_port()

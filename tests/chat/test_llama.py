@@ -8,14 +8,14 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
-import pydantic
 import pytest
 
 import aidemo.chat
-from aidemo.chat import ChatSession, Handler, NonFiniteLogitsError, SchemaError, ask_many, shelf
+from aidemo.chat import ChatSession, Handler, NonFiniteLogitsError, ask_many, shelf
 from aidemo.chat.engines.llama.loop import Loop
 from aidemo.chat.engines.llama.sampler import Sampler
 from aidemo.chat.engines.local import Job
+from aidemo.hub.llama_source import llama_source
 from tests.chat.tiny import load_tiny, write_tiny
 
 
@@ -40,7 +40,7 @@ def steps(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "mamba"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mamba", "lfm2"])
 def test_logits_match_a_fresh_evaluation_after_any_operations(kind, tmp_path, monkeypatch):
     path = write_tiny(tmp_path / "tiny.gguf", kind)
     llm, fresh = load_tiny(path, n_batch=64, swa_full=False), load_tiny(path)
@@ -187,32 +187,17 @@ def test_an_interrupt_keeps_the_finished_replies(tiny, dictate):
     assert caught.value.replies[-1].finish_reason == "interrupted"
 
 
-class Person(pydantic.BaseModel):
-    name: str = pydantic.Field(max_length=12)
-    age: int
-
-
-def test_a_schema_gives_data(narrow_llm):
-    chat = session(narrow_llm, temperature=0, max_tokens=40)
-    assert chat.ask("Ann is 31. Give name and age as JSON.", schema=Person).data.age == 31
-    assert chat.ask("A colour?", schema={"enum": ["红", "绿"]}).data in ("红", "绿")
-
-
-class Tree(pydantic.BaseModel):
-    child: "Tree | None"
-
-
-@pytest.mark.parametrize(
-    ("schema", "holds"),
-    [
-        ({"enum": ['👍 "a\\b"\n']}, lambda data: data == '👍 "a\\b"\n'),
-        ({"type": "string", "pattern": r"^\d{3}-[\w.]$"}, lambda data: data[:3].isdigit()),
-        ({"items": {"enum": [1]}, "maxItems": 1000}, lambda data: set(data) <= {1}),
-        (Tree, lambda data: isinstance(data, Tree)),
-    ],
-)
-def test_schemas_that_the_librarys_converter_trips_on(tiny, schema, holds):
-    assert holds(session(tiny, max_tokens=300, temperature=9, seed=1).ask("Hi", schema=schema).data)
+@pytest.mark.parametrize("kind", ["lfm2", "mamba"])
+def test_a_model_that_cannot_be_cut_back_reads_only_the_last_exchange(kind, tmp_path, dictate):
+    template = (llama_source() / "models/templates/Qwen3.5-4B.jinja").read_text(encoding="utf-8")
+    llm = load_tiny(write_tiny(tmp_path / "tiny.gguf", kind, template=template), n_ctx=4096)
+    chats, read = [session(llm, max_tokens=30) for _ in range(2)], []
+    for number in range(20):
+        for chat in chats:
+            dictate(chat, "Hm.</think>Yes.")
+            reply = chat.ask(f"{number:02}?")
+            read.append(reply.prompt_tokens - reply.cached_tokens)
+    assert reply.prompt_tokens > 1300 and max(read) < 100
 
 
 def test_a_state_that_the_user_loads_is_not_taken_for_a_chats(tiny):
@@ -251,28 +236,6 @@ def test_a_chat_can_use_less_than_the_whole_context(tiny):
         chat.context_size = 513
 
 
-def test_even_a_random_model_keeps_to_a_schema(tiny):
-    options = {"schema": Person, "temperature": 3, "max_tokens": 150, "seed": 0}
-    replies = ask_many(tiny, map(str, range(20)), **options)
-    assert all(isinstance(reply.data, Person) for reply in replies)
-
-
-@pytest.mark.parametrize(
-    ("schema", "max_tokens", "message"),
-    [
-        (Person, 2, "cut short"),
-        ({"type": "nonsense"}, 9, "cannot enforce"),
-        ({"type": "integer", "minimum": 10**30}, 30, "does not satisfy"),
-        ("text", 9, "JSON Schema"),
-    ],
-)
-def test_a_schema_that_is_not_met_is_an_error(tiny, schema, max_tokens, message):
-    chat = session(tiny, max_tokens=max_tokens)
-    with pytest.raises(SchemaError, match=message):
-        chat.ask("Hi", schema=schema)
-    assert chat.messages == []
-
-
 def test_a_copy_of_the_folder_needs_only_llama_cpp_python(small_gguf, tmp_path):
     shutil.copytree(Path(aidemo.chat.__file__).parent, tmp_path / "mychat")
     (tmp_path / "libraries").mkdir()
@@ -289,9 +252,15 @@ llm = Llama({str(small_gguf)!r}, verbose=False)
 chat = ChatSession(llm, temperature=0, max_tokens=9)
 chat.ask("What is the capital of France?")
 chat.save("chat.json", cache=True)
-assert ChatSession.load("chat.json", llm).ask("Sure?", schema=dict(type="boolean")).cached_tokens
+assert ChatSession.load("chat.json", llm).ask("Sure?").cached_tokens
+for options in [dict(schema=dict(type="boolean")), dict(images=[b""])]:
+    try:
+        chat.ask("Sure?", **options)
+    except ImportError as error:
+        print(error)
 """
     command = [sys.executable, "-I", "-S", "-c", script]  # -S: no installed packages at all
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Paris" in done.stdout
+    assert "pip install llguidance" in done.stdout and "pip install pillow" in done.stdout

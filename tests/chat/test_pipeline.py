@@ -1,10 +1,12 @@
 """The transformers engine, on tiny random models with each kind of cache."""
 
+import copy
 import random
 
 import pytest
 
-from aidemo.chat import ChatSession, Handler, NonFiniteLogitsError, SchemaError, ask_many
+from aidemo.chat import ChatSession, Handler, NonFiniteLogitsError, ask_many
+from tests.chat.tiny import TEMPLATE
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -13,6 +15,14 @@ KINDS = {
     "llama": {**SIZES, **HEADS},
     "mistral": {**SIZES, **HEADS, "sliding_window": 8},
     "lfm2": {**SIZES, **HEADS, "layer_types": ["conv", "full_attention"]},
+    "jamba": {**SIZES, **HEADS, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+    "bamba": {
+        **SIZES,
+        **HEADS,
+        "attn_layer_indices": [1],
+        "mamba_n_heads": 4,
+        "mamba_chunk_size": 8,
+    },
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
 }
 
@@ -73,6 +83,25 @@ def test_non_finite_logits_are_an_error(make):
         ChatSession(pipe).ask("Hi")
 
 
-def test_a_schema_is_refused(make):
-    with pytest.raises(SchemaError, match="GGUF"):
-        ChatSession(make("llama")).ask("Hi", schema={"type": "integer"})
+@pytest.mark.parametrize("kind", ["lfm2", "mamba", "jamba"])
+def test_a_model_that_cannot_be_cut_back_reads_only_the_last_exchange(make, kind):
+    pipe = make(kind)
+    pipe.tokenizer = copy.copy(pipe.tokenizer)
+    pipe.tokenizer.chat_template = TEMPLATE + "{% if add_generation_prompt %} So,{% endif %}"
+    chat = ChatSession(pipe, handler=Handler(), **GREEDY)
+    for number in range(6):
+        reply = chat.ask(f"Question {number}")
+        assert reply.text == generated(pipe, chat.messages[:-1]).rstrip("\ufffd")
+    assert reply.prompt_tokens - reply.cached_tokens < reply.prompt_tokens / 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_schema_gives_the_same_alone_and_in_a_batch(make, kind):
+    choice = {"enum": ["a", "a much longer value", "be"]}
+    fields = dict.fromkeys(["first one", "second one"], choice)
+    options = GREEDY | {"schema": {"properties": fields, "required": [*fields]}, "max_tokens": 40}
+    options["schema"]["type"] = "object"
+    pipe, prompts = make(kind), ["Hi", "A much longer question than that", "Why not?", "1 2 3"]
+    alone = [ChatSession(pipe, handler=Handler(), **options).ask(p).data for p in prompts]
+    assert [reply.data for reply in ask_many(pipe, prompts, **options)] == alone
+    assert all(list(data) == [*fields] for data in alone)

@@ -2,7 +2,6 @@
 
 import shutil
 import threading
-from contextlib import contextmanager
 
 import pytest
 
@@ -16,7 +15,7 @@ from aidemo.chat import (
     connect,
 )
 from tests.chat.scripted import chunk, refusal, says, scripted_server
-from tests.chat.serving import free_port, listening, local_server, ollama
+from tests.chat.serving import free_port, llama_server, local_server, ollama
 
 COLOUR = {
     "type": "object",
@@ -34,14 +33,6 @@ def add_history(chat, exchanges):
     for number in range(exchanges):
         chat.add_message("user", f"Please remember the number {number}.")
         chat.add_message("assistant", f"I will remember the number {number}.")
-
-
-@contextmanager
-def llama_server(gguf, n_ctx):
-    port = free_port()
-    command = ["llama-server", "-m", str(gguf), "-c", str(n_ctx), "-np", "1", "-t", "1"]
-    with listening([*command, "--host", "127.0.0.1", "--port", str(port)], port, {}):
-        yield f"http://127.0.0.1:{port}/v1"
 
 
 PROGRAMS = {llama_server: "llama-server", ollama: "ollama"}

@@ -146,7 +146,7 @@ KIMI = "Yes<|close|>response<|sep|><|close|>message<|sep|>"
 )
 def test_each_familys_markers_part_the_thought_from_the_answer(name, thinking, written):
     source, turn = template(name), Turn(CHAT, Sampling())
-    turn.begin_inside(text_only(source).tokens(CHAT, thinking)[1], source)
+    turn.begin(text_only(source).tokens(CHAT, thinking)[1], source)
     assert all(is_reasoning_token(token, source) for token in re.findall(r"<\|\w+\|>", written))
     for character in written:
         turn.write(character)

@@ -14,7 +14,18 @@ TEMPLATE = (
 WIDTH = 64
 
 
-def _shapes(kind):
+def _shapes(kind, layer):
+    if kind == "lfm2":
+        shapes = _shapes("llama", layer)
+        if layer:
+            return shapes | {f"attn_{each}_norm.weight": (WIDTH // 2,) for each in "qk"}
+        return {
+            name: shape for name, shape in shapes.items() if "ffn" in name or "norm" in name
+        } | {
+            "shortconv.conv.weight": (WIDTH, 3),
+            "shortconv.in_proj.weight": (3 * WIDTH, WIDTH),
+            "shortconv.out_proj.weight": (WIDTH, WIDTH),
+        }
     if kind == "mamba":
         return {
             "attn_norm.weight": (WIDTH,),
@@ -39,7 +50,7 @@ def _shapes(kind):
 
 
 def write_tiny(path, kind="llama", seed=0, template=TEMPLATE, scale=1.0):
-    """`kind` is llama (plain attention), gemma2 (sliding window) or mamba (recurrent)."""
+    """`kind` is llama (plain attention), gemma2 (sliding window), mamba or lfm2 (hybrid)."""
     random = np.random.default_rng(seed)
     writer = gguf.GGUFWriter(path, kind)
     writer.add_context_length(1024)
@@ -53,6 +64,9 @@ def write_tiny(path, kind="llama", seed=0, template=TEMPLATE, scale=1.0):
         writer.add_ssm_inner_size(2 * WIDTH)
         writer.add_ssm_state_size(16)
         writer.add_ssm_time_step_rank(4)
+    if kind == "lfm2":
+        writer.add_head_count_kv([0, 2])
+        writer.add_shortconv_l_cache(3)
     if kind == "gemma2":
         writer.add_sliding_window(16)
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
@@ -64,7 +78,11 @@ def write_tiny(path, kind="llama", seed=0, template=TEMPLATE, scale=1.0):
         writer.add_chat_template(template)
 
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "output_norm.weight": (WIDTH,)}
-    shapes |= {f"blk.{i}.{name}": shape for i in range(2) for name, shape in _shapes(kind).items()}
+    shapes |= {
+        f"blk.{i}.{name}": shape for i in range(2) for name, shape in _shapes(kind, i).items()
+    }
+    if kind == "lfm2":
+        shapes["token_embd_norm.weight"] = shapes.pop("output_norm.weight")
     for name, shape in shapes.items():
         values = np.ones(shape) if "norm" in name else random.normal(0, 0.15, shape) * scale
         if "token_embd" in name:

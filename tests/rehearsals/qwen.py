@@ -39,6 +39,12 @@ SETTINGS = {
         "modules_to_not_convert": None,
     },
 }
+VISION_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}"
+    "{% else %}{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n"
+)
 GGUF_TYPES = "fp16 q2_k q3_k_m q4_0 q4_k_m q5_0 q5_k_m q6_k q8_0"
 
 
@@ -59,6 +65,35 @@ def write_tokenizer(folder):
     tokenizer.chat_template = (models / "templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     tokenizer.backend_tokenizer.model.save(str(folder))  # vocab.json and merges.txt
+
+
+def write_vision(folder):
+    """Qwen2-VL, which gives a picture positions in two dimensions."""
+    import torch
+    import transformers
+
+    write_tokenizer(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = VISION_TEMPLATE
+    cutters = transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor()
+    transformers.Qwen2VLProcessor(*cutters, chat_template=VISION_TEMPLATE).save_pretrained(folder)
+    text = {"vocab_size": PADDED_ROWS, "hidden_size": 64, "intermediate_size": 64}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    text |= {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
+    }
+    text |= {"initializer_range": 0.3, "eos_token_id": END_OF_TURN}
+    vision = {
+        "depth": 3,
+        "embed_dim": 64,
+        "hidden_size": 64,
+        "num_heads": 2,
+        "initializer_range": 0.1,
+    }
+    torch.manual_seed(0)
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision)
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+    return folder
 
 
 def write_source(folder):

@@ -1,15 +1,16 @@
 """How models write a call of a tool, and our own way for those that know none."""
 
+import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from .messages import Message, followed_by, text_of
+from .messages import Message, text_of, with_text
 
 Call = tuple[str, Any]  # a name and its arguments, which are a dict unless they were unreadable
-Described = list[dict[str, Any]]  # tools, as Tool.described gives them
+Described = list[dict[str, Any]]  # tools, each as `described` gives it
 
 # What marks a family's syntax, and each way in which its calls can start.
 OPENINGS = {
@@ -19,17 +20,22 @@ OPENINGS = {
     "to=functions.": ["to=functions.", "<|channel|>commentary to=", "<|channel|>analysis to="],
     '", "parameters":': ["<|python_tag|>", '{"name"', '{"type": "function"'],  # Llama 3
 }
-MARKERS = (
-    "<tool_call>",
-    "<seed:tool_call>",
-    "[TOOL_CALLS]",
-    "[CALL_ID]",
-    "[ARGS]",
-    "<|python_tag|>",
-)
+MARKERS = "<tool_call> <seed:tool_call> [TOOL_CALLS] [CALL_ID] [ARGS] <|python_tag|>"
 _START = re.compile(r"(?:to=functions\.|\[TOOL_CALLS]\s*|<function=)([\w.-]+)|\{(?=\s*[\"'])")
 _PARAMETER = r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*"
 _XML_ARGUMENTS = re.compile(r">\s*(?=<parameter=|</function>)(.*?)</function>", re.S)
+
+
+def described(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """A tool in the form that chat templates and servers take."""
+    about = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": about}
+
+
+def call_entry(number: int, name: str, arguments: Any) -> dict[str, Any]:
+    """A call as a message holds it. Mistral's templates insist on an id of nine characters."""
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call{number:05}", "type": "function", "function": function}
 
 
 def read_calls(text: str, tools: Described) -> Iterator[Call]:
@@ -54,6 +60,32 @@ def read_calls(text: str, tools: Described) -> Iterator[Call]:
             yield str(value.get("name")), decoded(value.get("arguments", value.get("parameters")))
 
 
+class Syntax(NamedTuple):
+    openings: list[str]
+    several: bool  # whether one message can hold several calls
+
+
+def find_syntax(render: Callable[..., str]) -> Syntax | None:
+    """Have a template write calls, and try to read them back."""
+    properties = {"text": {"type": "string"}, "number": {"type": "integer"}}
+    tools = [described("probe", "Zq7tool", {"type": "object", "properties": properties})]
+    arguments = {"text": "a", "number": 7}
+    call = call_entry(0, "probe", arguments)
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Zq7result"}
+    for count in (2, 1):
+        asking = {"role": "assistant", "content": "", "tool_calls": [call] * count}
+        with suppress(ValueError, StopIteration):  # the template fails, or has no opening
+            prompt = render(
+                [{"role": "user", "content": "Zq7ask"}, asking, *[result] * count], tools=tools
+            )
+            text = prompt[prompt.rindex("Zq7ask") : prompt.index("Zq7result")]
+            openings = next(OPENINGS[mark] for mark in OPENINGS if mark in text)
+            read = list(read_calls(text[min(text.find(o) for o in openings if o in text) :], tools))
+            if "Zq7tool" in prompt and read[:count] == [("probe", arguments)] * count:
+                return Syntax(openings, several=count > 1)
+    return None
+
+
 def decoded(arguments: Any) -> Any:
     """OpenAI's shape holds the arguments as JSON text, and templates want them as a dict."""
     with suppress(ValueError, TypeError, RecursionError):
@@ -72,16 +104,18 @@ def _typed(text: str, name: str, key: str, tools: Described) -> Any:
 
 def calls_of(message: Message) -> list[dict[str, Any]]:
     """A message's calls as templates take them."""
-    calls = []
-    for call in message.get("tool_calls") or []:
-        match call:
-            case {"function": {"name": str(name), "arguments": arguments}}:
-                function = {"name": name, "arguments": decoded(arguments)}
-                calls.append({"id": "", **call, "type": "function", "function": function})
-            case _:
-                raise ValueError(
-                    f"A tool call needs a function's name and arguments: {call!r:.200}"
-                )
+    calls = copy.deepcopy(message.get("tool_calls") or [])
+    try:
+        for call in calls:
+            function = call["function"]
+            call["function"] = {
+                "name": function["name"],
+                "arguments": decoded(function["arguments"]),
+            }
+    except (KeyError, TypeError):
+        raise ValueError(
+            "Each of tool_calls needs a function, with a name and arguments."
+        ) from None
     return calls
 
 
@@ -109,28 +143,34 @@ def in_words(messages: list[Message]) -> list[Message]:
     for message in messages:
         if calls := calls_of(message):
             asked = [written(**call["function"]) for call in calls]
-            told += (
-                [{"role": "assistant", "content": message["content"]}] if text_of(message) else []
-            )
+            told += [{"role": "assistant", "content": text_of(message)}] if text_of(message) else []
         elif message["role"] == "tool" and asked:
-            result = f"The function call {asked.pop(0)} returned: {text_of(message)}"
-            if told and told[-1]["role"] == "user":
-                told[-1] = followed_by(told[-1], result)
-            else:
-                told.append({"role": "user", "content": result})
+            before = told.pop() if told and told[-1]["role"] == "user" else {"content": ""}
+            result = f"{asked.pop(0)} gives: {text_of(message)}\nUse this to answer in a sentence."
+            told.append(with_text(before, f"{text_of(before)}\n\n{result}".lstrip()))
         else:
             told.append(message)
     return told
 
 
-def own_offer(tools: Described) -> tuple[str, dict[str, Any]]:
-    """Our way to offer tools: words that list them, and a schema that allows only their calls."""
-    lines, choices, definitions = ["Functions:"], [], dict[str, Any]()
-    for tool in tools:
-        name, description, parameters = tool["function"].values()
-        lines.append(f"- {name}({', '.join(parameters['properties'])}): {description}")
+def own_offer(messages: list[Message], tools: Described) -> list[Message]:
+    """Our way to offer tools. A small model follows examples where it would miss a rule."""
+    *earlier, last = in_words(messages)
+    lines = ["Match the request to a function."]
+    for name, description, parameters in (tool["function"].values() for tool in tools):
+        blanks = ", ".join(f'"{key}": ...' for key in parameters["properties"])
+        call = f'{{"name": "{name}", "arguments": {{{blanks}}}}}'
+        lines.append(f"Request: {description or name}\nCall: {call}")
+    other = "Anything else, such as small talk or general knowledge."
+    lines += [f'Request: {other}\nCall: {{"name": "none"}}', f"Request: {text_of(last)}\nCall:"]
+    return [*earlier, with_text(last, "\n\n".join(lines))]
+
+
+def own_schema(tools: Described) -> dict[str, Any]:
+    """Allows one call of one of these tools, or none."""
+    choices, definitions = [{"name": {"const": "none"}}], dict[str, Any]()
+    for name, _, parameters in (tool["function"].values() for tool in tools):
         definitions |= parameters.get("$defs", {})
-        fields = {"name": {"const": name}, "arguments": parameters}
-        choices.append({"type": "object", "properties": fields, "required": list(fields)})
-    schema = {"type": "array", "items": {"anyOf": choices}, "maxItems": 4, "$defs": definitions}
-    return "\n".join([*lines, "List the calls that are still needed, as JSON."]), schema
+        choices.append({"name": {"const": name}, "arguments": parameters})
+    objects = [{"type": "object", "properties": each, "required": list(each)} for each in choices]
+    return {"anyOf": objects, "$defs": definitions}

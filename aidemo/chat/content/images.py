@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import library
 
 MOST_BYTES, MOST_PIXELS = 64 * 1024**2, 80_000_000
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]  # Pillow runs programs for some others
 LONGEST_SIDE = 2048  # models look at no more than this
 
 
@@ -40,18 +41,13 @@ def open_image(image: Any) -> tuple[Any, bool]:
         if not isinstance(image, pil.Image):
             if len(image) > MOST_BYTES:
                 raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")
-            # Pillow hands some other formats to outside programs.
-            image = pil.open(
-                io.BytesIO(image), formats=["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]
-            )
+            image = pil.open(io.BytesIO(image), formats=FORMATS)
         if not 0 < image.width * image.height <= MOST_PIXELS:
-            raise ValueError(
-                f"it has {image.width} x {image.height} pixels, of {MOST_PIXELS:,} at most"
-            )
+            raise ValueError(f"it has {image.size} pixels, and the limit is {MOST_PIXELS:,}")
         return _upright(image), image.format in ("JPEG", "MPO")
     except (OSError, ValueError, SyntaxError, pil.DecompressionBombError) as error:
         cause = "its format is unknown" if isinstance(error, pil.UnidentifiedImageError) else error
-        raise ValueError(f"{name} cannot be used: {cause}. Save it again as JPEG or PNG.") from None
+        raise ValueError(f"{name} cannot be used: {cause}. Save it anew as JPEG or PNG.") from None
 
 
 def _upright(image: Any) -> Any:

@@ -17,10 +17,9 @@ def plain_messages(messages: Any) -> list[Message]:
         raise ValueError(f"messages must be a list, not {type(messages).__name__}.")
     plain = []
     for index, message in enumerate(messages):
-        content = plain_content(message.get("content")) if isinstance(message, dict) else None
-        if content is None and isinstance(message, dict) and message.get("tool_calls"):
-            content = ""
-        if content is None:
+        message = message if isinstance(message, dict) else {}
+        content = plain_content(message.get("content"))
+        if content is None and not message.get("tool_calls"):
             kinds = "text, or parts of text and of images as data: URLs"
             raise ValueError(f"messages[{index}] needs a 'role' and a 'content' that is {kinds}.")
         role = str(message.get("role")).strip().lower()
@@ -28,7 +27,7 @@ def plain_messages(messages: Any) -> list[Message]:
         if role not in ROLES:
             fix = f"Use one of {', '.join(ROLES)}."
             raise ValueError(f"messages[{index}] has the role {message.get('role')!r}. {fix}")
-        plain.append({**message, "role": role, "content": content})
+        plain.append({**message, "role": role, "content": content or ""})
     return plain
 
 
@@ -61,9 +60,10 @@ def images_of(message: Message) -> list[str]:
     return [part["image_url"]["url"] for part in parts_of(message) if "image_url" in part]
 
 
-def followed_by(message: Message, text: str) -> Message:
-    """The message with one more paragraph."""
-    return {**message, "content": plain_content([*parts_of(message), f"\n{text}"])}
+def with_text(message: Message, text: str) -> Message:
+    """A user's message of this text, which keeps the images of `message`."""
+    images = [part for part in parts_of(message) if "image_url" in part]
+    return {"role": "user", "content": plain_content([*images, text])}
 
 
 def every_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -99,9 +99,7 @@ class Server:
                 bare = tokens and self.count([{"role": "user", "content": "Hi"}], {})
                 self._shows[what] = not tokens or tokens != bare
             except ServerError as error:
-                if not re.search(
-                    rf"(not support|unsupported).*{what}|{what}.*not support", error.said
-                ):
+                if not re.search(rf"not support.*{what}|{what}.*not support", error.said):
                     return True  # no verdict: the request itself will show what is wrong
                 self._shows[what] = False
         return self._shows[what]

@@ -13,17 +13,14 @@ _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible":
 class Guide:
     def __init__(self, tokenizer: Any, schema: dict[str, Any]) -> None:
         self._matcher = _matcher(tokenizer, json.dumps(schema)).deep_copy()
+        self.complete = self._matcher.is_stopped
 
-    @property
-    def complete(self) -> bool:
-        return self._matcher.is_stopped()
-
-    def forbid(self, logits: Any) -> None:
+    def forbid(self, logits: Any, ends: frozenset[int]) -> None:
         """Rule out each token that cannot come next."""
         import numpy as np
 
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-        self._check()
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).copy()
+        allowed[[end for end in ends if 0 <= end < len(allowed)]] = self._matcher.is_accepting()
         logits[len(allowed) :] = -np.inf  # rows that only pad the vocabulary
         np.putmask(logits[: len(allowed)], allowed[: len(logits)] == 0, -np.inf)
 
@@ -32,12 +29,9 @@ class Guide:
         self._matcher.consume_tokens(tokens)
         forced = self._matcher.compute_ff_tokens()
         self._matcher.consume_tokens(forced)
-        self._check()
-        return forced
-
-    def _check(self) -> None:
         if self._matcher.is_error():
             raise SchemaError(f"The schema cannot be followed: {self._matcher.get_error()[:300]}")
+        return forced
 
 
 @lru_cache(maxsize=8)

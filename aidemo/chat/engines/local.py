@@ -13,7 +13,7 @@ from ..errors import ContextOverflowError
 from ..sampling import ESCAPE_PENALTY, PENALTY_WINDOW
 from ..turn import Turn
 from ..window import choose_dropped
-from .base import Engine
+from . import Engine
 from .guide import Guide
 from .prompter import Prompter, is_reasoning_token
 
@@ -68,9 +68,10 @@ class Job:
         if self.turn and self.turn.reply.cached_tokens is None:
             self.turn.reply.cached_tokens = count
 
-    def unread(self) -> list[int]:
-        """The tokens to read next."""
-        return self.tokens[self.read : self.checkpoint if self.read < self.checkpoint else None]
+    @property
+    def pause(self) -> int:
+        """How far the model may read now."""
+        return self.checkpoint if self.read < self.checkpoint else len(self.tokens)
 
     def recent(self) -> list[int]:
         """The tokens that a repetition penalty applies to."""
@@ -83,7 +84,7 @@ class Job:
             for token in set(self.recent()):
                 logits[token] *= 1 / ESCAPE_PENALTY if logits[token] > 0 else ESCAPE_PENALTY
         if self.guide:
-            self.guide.forbid(logits)
+            self.guide.forbid(logits, self.ends)
 
     def add(self, token: int) -> None:
         """Take the token that was sampled next, and those that a schema forces after it."""
@@ -95,7 +96,7 @@ class Job:
             self._written += 1
             self.turn.reply.new_tokens = self._written - self.prompt_tokens
             self.turn.write(self.to_text(self.tokens[self._written - 1]))
-        if len(self.tokens) <= self.limit and (ended or self.guide and self.guide.complete):
+        if len(self.tokens) <= self.limit and (ended or (self.guide and self.guide.complete())):
             self.turn.finish("stop")
         elif len(self.tokens) >= self.limit:
             self.turn.finish("length")
@@ -129,10 +130,6 @@ class LocalEngine(Engine):
     def image_tokens(self, url: str) -> list[int]:
         """What stands for this picture in a prompt. A model that cannot see raises ValueError."""
 
-    @abstractmethod
-    def grammar_tokenizer(self) -> Any:
-        """The vocabulary as llguidance holds it, made once for each model."""
-
     @property
     def knows_tools(self) -> bool:
         return self.prompter.syntax is not None
@@ -147,11 +144,10 @@ class LocalEngine(Engine):
 
     def job(self, turn: Turn) -> Job:
         tokens, tag = self.fit(turn)
-        turn.begin_inside(tag, self.prompter.template)
-        hidden = self.hidden
-        if turn.tools and self.prompter.syntax:
-            turn.expect_calls(self.prompter.syntax.openings)
-            hidden = hidden - {self.prompter.vocabulary.control.get(text) for text in MARKERS}
+        syntax = self.prompter.syntax if turn.tools else None
+        turn.begin(tag, self.prompter.template, syntax.openings if syntax else ())
+        control = self.prompter.vocabulary.control
+        hidden = self.hidden - {control.get(text) for text in MARKERS.split() if syntax}
         turn.reply.prompt_tokens, turn.reply.new_tokens = cells_for(tokens), 0
         free = self.context_size - turn.reply.prompt_tokens
         limit = len(tokens) + min(turn.sampling.max_tokens or free, free)
@@ -166,7 +162,7 @@ class LocalEngine(Engine):
     def start_guide(self, job: Job) -> None:
         """The JSON's opening is known, so it is read together with the prompt."""
         if job.turn and job.turn.schema is not None:
-            job.guide = Guide(self.grammar_tokenizer(), job.turn.schema)
+            job.guide = Guide(self.prompter.vocabulary.for_grammars(), job.turn.schema)
             job.tokens += job.guide.follow([])
             if len(job.tokens) >= job.limit:
                 job.turn.finish("length")

@@ -10,8 +10,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,7 +22,7 @@ from ..forks import new_lock
 from ..sampling import Sampling
 from ..shelf import Shelf, State
 from ..turn import Turn
-from .base import Steps
+from . import Steps
 from .local import Job, LocalEngine, shared_start
 from .processor import Processor
 from .prompter import Prompter, Vocabulary
@@ -40,9 +39,14 @@ def read_vocabulary(tokenizer: Any) -> Vocabulary:
     tokens = tokenizer.added_tokens_decoder.items()
     control = {token.content: index for index, token in tokens if token.special}
     added = {token.content: index for index, token in tokens if not token.special}
-    bos = tokenizer.bos_token_id
-    adds_bos = tokenizer.encode("a")[:1] == [bos]
-    return Vocabulary(encode, control, added, dict(tokenizer.special_tokens_map), bos, adds_bos)
+    bos, variables = tokenizer.bos_token_id, dict(tokenizer.special_tokens_map)
+    adds_bos, for_grammars = tokenizer.encode("a")[:1] == [bos], partial(_for_grammars, tokenizer)
+    return Vocabulary(encode, control, added, variables, bos, adds_bos, for_grammars)
+
+
+@lru_cache(maxsize=4)
+def _for_grammars(tokenizer: Any) -> Any:
+    return library("llguidance.hf", "Schemas need", "llguidance").from_tokenizer(tokenizer)
 
 
 def sampler(options: Sampling) -> Callable[[Job, Any], int]:
@@ -85,17 +89,7 @@ class _Stoppable(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@dataclass
-class _Shared:
-    """What all chats on one model have in common."""
-
-    shelf: Shelf = field(default_factory=Shelf)
-    checkpoints: Shelf = field(default_factory=Shelf)
-    lock: threading.RLock = field(default_factory=new_lock)
-    grammar_tokenizer: Any = None
-
-
-_models: WeakKeyDictionary[Any, _Shared] = WeakKeyDictionary()
+_models: WeakKeyDictionary[Any, tuple[Shelf, Shelf, threading.RLock]] = WeakKeyDictionary()
 
 
 class PipelineEngine(LocalEngine):
@@ -103,8 +97,8 @@ class PipelineEngine(LocalEngine):
 
     def __init__(self, pipe: Any, template: str | None, thinking: bool | None) -> None:
         self.pipe, self.model, self.tokenizer = pipe, pipe.model, pipe.tokenizer
-        self.shared = _models.setdefault(self.model, _Shared())
-        self.lock = self.shared.lock
+        shared = _models.setdefault(self.model, (Shelf(), Shelf(), new_lock()))
+        self.shelf, self.checkpoints, self.lock = shared
         config = self.model.config.get_text_config()
         self.longest_context = getattr(config, "max_position_embeddings", None) or USUAL_CONTEXT
         rope = getattr(config, "rope_parameters", None) or {}
@@ -113,6 +107,8 @@ class PipelineEngine(LocalEngine):
         self.context_size = min(self.longest_context, USUAL_CONTEXT)
         self._recurrent = not hasattr(config, "num_attention_heads")
         self.can_cut = not self._recurrent and _can_cut(transformers.DynamicCache(config=config))
+        # Given several tokens at once, transformers' first-generation Mamba layers forget the past.
+        self._one_by_one = any(hasattr(module, "dt_proj") for module in self.model.modules())
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         self._accepts = inspect.signature(base.forward).parameters
         # Recent transformers calls it `cache`; older releases and repository code do not.
@@ -133,12 +129,6 @@ class PipelineEngine(LocalEngine):
 
     def image_tokens(self, url: str) -> list[int]:
         return self.processor.tokens(url)
-
-    def grammar_tokenizer(self) -> Any:
-        if self.shared.grammar_tokenizer is None:
-            make = library("llguidance.hf", "Schemas need", "llguidance").from_tokenizer
-            self.shared.grammar_tokenizer = make(self.tokenizer, eos_token=sorted(self.ends))
-        return self.shared.grammar_tokenizer
 
     def decoder(self, hidden: set[int]) -> Callable[[int], str]:
         # A token's text can depend on its neighbours, so the piece before it is decoded too.
@@ -164,7 +154,7 @@ class PipelineEngine(LocalEngine):
     def steps(self, turn: Turn) -> Steps:
         job = self.job(turn)
         with self.lock:
-            kept = [self.shared.shelf.take(self), self.shared.checkpoints.get(self)]
+            kept = [self.shelf.take(self), self.checkpoints.get(self)]
         cache = None
         for state in filter(None, kept):
             keep = shared_start(state.tokens, job.tokens[:-1])
@@ -176,7 +166,6 @@ class PipelineEngine(LocalEngine):
                     cache.crop(keep - len(state.tokens))
                 job.reuse(keep)
                 break
-        job.reuse(job.read)
         yield from self._decode([job], cache)
 
     def run_many(self, turns: list[Turn]) -> Steps:
@@ -185,70 +174,63 @@ class PipelineEngine(LocalEngine):
             batch = [jobs.pop()]
             rows = min(BATCH_ROWS, 2 * self.context_size // batch[0].limit)
             batch += [jobs.pop() for _ in range(min(rows - 1, len(jobs)))]
-            for job in batch:
-                job.reuse(0)
             yield from self._decode(batch, None)
 
     def _decode(self, jobs: list[Job], cache: Any) -> Steps:
         """Continue these jobs side by side. Shorter prompts are padded on the left."""
         for job in jobs:
+            job.reuse(job.read)
             self.start_guide(job)
-        jobs = [job for job in jobs if job.running]
         samplers = {job: sampler(job.turn.sampling) for job in jobs if job.turn}
-        alone, width = len(jobs) == 1, max((len(job.tokens) for job in jobs), default=0)
+        width, alone, turn = max(len(job.tokens) for job in jobs), len(jobs) == 1, jobs[0].turn
         padding = {job: [0] * (width - len(job.tokens)) for job in jobs}
+        jobs, start = [job for job in jobs if job.running], jobs[0].read
         while jobs:
             # A schema forces runs of different lengths, and a batch has one width.
-            rows = [(padding[job] if cache is None else []) + job.unread() for job in jobs]
-            count = min(map(len, rows))
-            for job, row in zip(jobs, rows, strict=True):
-                job.read += len(job.unread()) - (len(row) - count)
-            mask = torch.tensor([padding[job] + [1] * job.read for job in jobs])
-            turn = jobs[0].turn
-            stoppable = _Stoppable(turn) if count > 1 and turn and turn.cancelled else nullcontext()
+            end = min(len(padding[job]) + job.pause for job in jobs)
+            if self._one_by_one and start:
+                end = start + 1
+            elif not self._one_by_one and min(jobs[0].tokens[jobs[0].read :]) >= 0:
+                end = min(end, start + PREFILL_TOKENS)
+            rows = [(padding[job] + job.tokens)[start:end] for job in jobs]
+            mask = torch.tensor([(padding[job] + [1] * end)[:end] for job in jobs])
+            stoppable = _Stoppable(turn) if end > start + 1 and turn and turn.cancelled else None
             with self.lock, torch.inference_mode():
-                self.shared.shelf.take(self)  # an error would leave the cache half updated
-                with stoppable:
-                    logits, cache = self._forward([row[:count] for row in rows], mask, cache)
+                self.shelf.take(self)  # an error in the middle would leave the cache half updated
+                with stoppable or nullcontext():
+                    logits, cache = self._forward(rows, mask.to(self.model.device), cache)
                 if alone:
-                    state = State(jobs[0].tokens[: jobs[0].read], cache, _size(cache))
-                    self.shared.shelf.put(self, state)
-                    if jobs[0].read == jobs[0].checkpoint:
-                        self.shared.checkpoints.put(
-                            self, state._replace(cache=copy.deepcopy(cache))
-                        )
+                    self.shelf.put(self, state := State(jobs[0].tokens[:end], cache, _size(cache)))
+                    if end == jobs[0].checkpoint:
+                        self.checkpoints.put(self, state._replace(cache=copy.deepcopy(cache)))
                 for job, row in zip(jobs, logits, strict=True):
+                    job.read = max(end - len(padding[job]), 0)
                     if job.read == len(job.tokens):
                         job.add(samplers[job](job, row))
                 live = [row for row, job in enumerate(jobs) if job.running]
                 if 0 < len(live) < len(jobs):
                     cache.reorder_cache(torch.tensor(live))
-            jobs = [jobs[row] for row in live]
+            jobs, start = [jobs[row] for row in live], end
             yield
 
     def _forward(self, rows: list[list[int]], mask: Any, cache: Any) -> tuple[Any, Any]:
         """Read the tokens, and give the logits for what follows each row."""
-        device, end, name = self.model.device, mask.shape[1] - len(rows[0]), self._cache_name
-        has_images = min(rows[0]) < 0
-        for part in torch.tensor(rows).split(len(rows[0]) if has_images else PREFILL_TOKENS, dim=1):
-            end += part.shape[1]
-            seen = mask[:, :end].to(device)
-            positions = (seen.cumsum(1) - 1).clamp(min=0)[:, -part.shape[1] :]
-            # Qwen's vision models give an image fewer positions than it has tokens.
-            shift = getattr(cache, "shift", None)
-            positions = positions if shift is None else positions + shift
-            optional = {"position_ids": None if has_images else positions, "logits_to_keep": 1}
-            inputs = {k: v for k, v in optional.items() if k in self._accepts}
-            if self._recurrent:  # it looks back at no tokens, so its mask covers only the new ones
-                seen = seen[:, -part.shape[1] :]
-            inputs |= {"input_ids": part.to(device), "attention_mask": seen, name: cache}
-            inputs |= self.processor.inputs(rows[0]) if has_images else {}
-            output = self.model(**inputs, use_cache=True)
-            cache = getattr(output, name, None)
-            if cache is None:
-                raise RuntimeError("This model returns no KV cache, so ChatSession cannot run it.")
-            if has_images:
-                cache.shift = getattr(output, "rope_deltas", None)
+        ids, has_images = torch.tensor(rows, device=mask.device), min(rows[0]) < 0
+        # Qwen's vision models give an image fewer positions than it has tokens.
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -len(rows[0]) :] + getattr(
+            cache, "shift", 0
+        )
+        optional = {"position_ids": None if has_images else positions, "logits_to_keep": 1}
+        inputs = {name: value for name, value in optional.items() if name in self._accepts}
+        if self._recurrent:  # it looks back at no tokens, so its mask covers only the new ones
+            mask = mask[:, -len(rows[0]) :]
+        inputs |= {"input_ids": ids, "attention_mask": mask, self._cache_name: cache}
+        inputs |= self.processor.inputs(rows[0]) if has_images else {}
+        output = self.model(**inputs, use_cache=True)
+        if (cache := getattr(output, self._cache_name, None)) is None:
+            raise RuntimeError("This model returns no KV cache, so ChatSession cannot run it.")
+        if has_images:
+            cache.shift = getattr(self.model.base_model, "rope_deltas", 0)
         return output.logits[:, -1].float().cpu(), cache
 
 

@@ -16,12 +16,9 @@ class Processor:
         self._model, load = pipe.model, transformers.AutoProcessor.from_pretrained
         self._process = pipe.processor or load(self._model.name_or_path, trust_remote_code=False)
         # What the template writes for an image is what the processor looks for.
-        parts = [
-            {"type": "text", "text": "Zq7"},
-            {"type": "image"},
-            {"type": "text", "text": "Zq7"},
-        ]
-        prompt = render(self._process.chat_template, [{"role": "user", "content": parts}])
+        text = {"type": "text", "text": "Zq7"}
+        chat = [{"role": "user", "content": [text, {"type": "image"}, text]}]
+        prompt = render(self._process.chat_template, chat)
         self._placeholder = prompt.split("Zq7")[1]
         self.tokens = lru_cache(maxsize=256)(self._tokens)
 
@@ -42,7 +39,5 @@ class Processor:
 
     def _run(self, urls: list[str]) -> dict[str, Any]:
         text, images = self._placeholder * len(urls), [open_image(url)[0] for url in urls]
-        inputs = self._process(
-            text=[text], images=[images], add_special_tokens=False, return_tensors="pt"
-        )
+        inputs = self._process([images], [text], add_special_tokens=False, return_tensors="pt")
         return dict(inputs.to(self._model.device, dtype=self._model.dtype))

@@ -3,20 +3,19 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 from jinja2.sandbox import SecurityError
 
-from ..content.calls import OPENINGS, Described, calls_of, in_words, one_call_each, read_calls
+from ..content.calls import Syntax, calls_of, find_syntax, in_words, one_call_each
 from ..content.messages import ROLES, Message, every_text, images_of, parts_of
 from ..errors import TemplateError
-from ..filters import Until, open_tag, tags_for
+from ..filters import open_tag, tags_for
 from .sandbox import Budget, Sandbox, budget
 
 _BREAK = "\ufdd0"  # a Unicode noncharacter: set aside for programs, never part of real text
@@ -99,13 +98,7 @@ class Vocabulary:
     variables: dict[str, str]  # bos_token, eos_token and the like, for the template
     bos: int | None
     adds_bos: bool
-
-
-class Syntax(NamedTuple):
-    """How a template writes calls of tools."""
-
-    openings: list[str]
-    several: bool  # in one message
+    for_grammars: Any = None  # a function that gives llguidance's tokenizer, which is slow to make
 
 
 class Prompter:
@@ -130,27 +123,21 @@ class Prompter:
         starts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in self.markers)
         self._marker_start = re.compile("|".join(starts) or "(?!)")
 
-    def text(
-        self, messages: list[Message], thinking: bool | None = None, tools: Described | None = None
-    ) -> str:
+    def text(self, messages: list[Message], thinking: bool | None = None, tools: Any = ()) -> str:
         prompt = self._render(messages, thinking, tools).replace(_BREAK, "")
         return re.sub(rf"{_IMAGE}\d+{_IMAGE}", "<image>", prompt)
 
     def tokens(
-        self,
-        messages: list[Message],
-        thinking: bool | None,
-        tools: Described | None = None,
-        image_tokens: Callable[[str], list[int]] = lambda url: [],
+        self, messages: list[Message], thinking: bool | None, tools: Any = (), see: Any = None
     ) -> tuple[list[int], str]:
-        """The prompt's token ids, and the tag that it leaves open, if any."""
+        """The prompt's token ids, and the tag that it leaves open. `see` gives an image's ids."""
         prompt = self._render(messages, thinking, tools)
         encode, bos = self.vocabulary.encode, self.vocabulary.bos
         images = [url for message in messages for url in images_of(message)]
         first, *others = re.split(rf"{_BREAK}|{_IMAGE}(\d+){_IMAGE}", prompt)
         tokens = encode(first)
         for image, part in zip(others[::2], others[1::2], strict=True):
-            tokens += image_tokens(images[int(image)]) if image else []
+            tokens += see(images[int(image)]) if image else []
             # Some tokenizers put a space before any text. A newline in front takes that space.
             newline, both = encode("\n"), encode("\n" + part)
             tokens += both[len(newline) :] if both[: len(newline)] == newline else encode(part)
@@ -170,34 +157,8 @@ class Prompter:
 
     @cached_property
     def syntax(self) -> Syntax | None:
-        """Found by having the template write calls, and trying to read them back."""
-        arguments = {"text": "a", "number": 7}
-        properties = {"text": {"type": "string"}, "number": {"type": "integer"}}
-        about = {"description": _PROBE, "parameters": {"type": "object", "properties": properties}}
-        tools = [{"type": "function", "function": {"name": "probe", **about}}]
-        call = {
-            "id": "call00000",
-            "type": "function",
-            "function": {"name": "probe", "arguments": arguments},
-        }
-        result = {
-            "role": "tool",
-            "tool_call_id": "call00000",
-            "name": "probe",
-            "content": "Zq7result",
-        }
-        for count in (2, 1):
-            asking = {"role": "assistant", "content": "", "tool_calls": [call] * count}
-            chat: Any = [{"role": "user", "content": "Zq7question"}, asking, *[result] * count]
-            with suppress(TemplateError):
-                prompt = render(self.template, chat, tools=tools, **self.vocabulary.variables)
-                text, shown, _ = prompt.rpartition("Zq7question")[2].partition("Zq7result")
-                start = Until(next((OPENINGS[mark] for mark in OPENINGS if mark in text), []))
-                start.feed(text)
-                read = list(read_calls(start.found + (start.rest or ""), tools))
-                if shown and _PROBE in prompt and read[:count] == [("probe", arguments)] * count:
-                    return Syntax(list(start.ends), several=count > 1)
-        return None
+        variables: Any = self.vocabulary.variables
+        return find_syntax(partial(render, self.template, **variables))
 
     def _sample(self, length: int, thinking: bool | None) -> str:
         chat = [{"role": role, "content": role + _PROBE} for role in ("user", "assistant", "user")]
@@ -241,9 +202,9 @@ class Prompter:
                 else:
                     content += f"{_IMAGE}{images}{_IMAGE}"
                     images += 1
-            others = {**message, "content": "", "tool_calls": calls_of(message)}
-            if not others["tool_calls"]:
-                del others["tool_calls"]  # some templates ask only whether the key is there
+            # Some templates ask only whether a message has the key for calls.
+            others = {key: message[key] for key in message.keys() - {"content", "tool_calls"}}
+            others |= {"tool_calls": calls} if (calls := calls_of(message)) else {}
             yield {**every_text(others, self._as_text), "content": content}
 
     def _whole(self, messages: list[Message], thinking: bool | None, offered: Any = None) -> str:
@@ -255,9 +216,8 @@ class Prompter:
             return render(self.template, typed, tools=tools, **variables)
 
         failures = []
-        for tools, arrange, kind in product(
-            [offered] if offered else _NO_TOOLS, _ARRANGEMENTS, [str, _Parts]
-        ):
+        choices = [offered] if offered else _NO_TOOLS
+        for tools, arrange, kind in product(choices, _ARRANGEMENTS, [str, _Parts]):
             try:
                 prompt = run(arrange(messages), kind, tools)
                 if self._plainly_shows(messages, prompt):

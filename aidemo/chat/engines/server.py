@@ -6,15 +6,14 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from typing import Any
 
-from ..content.calls import OPENINGS, calls_of, decoded, in_words
-from ..content.messages import Message, every_text, images_of, text_of
+from ..content.calls import OPENINGS, calls_of, decoded, described, in_words
+from ..content.messages import Message, every_text, images_of, text_of, with_text
 from ..errors import ContextOverflowError, SchemaError, ServerError, TemplateError
 from ..turn import Turn
-from .base import Engine, Steps
+from . import Engine, Steps
 from .connection import Server
 
 PARALLEL_REQUESTS = 16
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 _FAILED_ENDINGS = ("abort", "error", "content_filter")
 _ABOUT_SCHEMA = re.compile(r"response_format|schema|grammar", re.I)
 # Fields that a reply can do without. The last two are in the standard, but not on every server.
@@ -44,8 +43,8 @@ class ServerEngine(Engine):
 
     @property
     def knows_tools(self) -> bool:
-        about = {"name": "now", "description": "The time.", "parameters": _NO_PARAMETERS}
-        return self.server.shows("tool", tools=[{"type": "function", "function": about}])
+        tool = described("now", "The time.", {"type": "object", "properties": {}})
+        return self.server.shows("tool", tools=[tool])
 
     def steps(self, turn: Turn) -> Steps:
         """Ask, and ask again if the server refuses in a way that another request can cure."""
@@ -54,7 +53,7 @@ class ServerEngine(Engine):
         if turn.window.messages[: len(self._last)] != self._last or not self._last:
             turn.reply.dropped_turns = 0
         self._last = turn.window.messages if turn.shown else self._last
-        turn.expect_calls(OPENINGS["<tool_call>"])  # some servers leave calls in the text
+        turn.begin(openings=OPENINGS["<tool_call>"])  # some servers leave calls in the text
         dropped, most = turn.reply.dropped_turns, turn.window.droppable
         unknown = set(self.server.unknown_fields)
         formats = [  # the ways to send a schema: the standard one, then an older one
@@ -135,16 +134,10 @@ class ServerEngine(Engine):
         typed = turn.window.without(dropped)
         if any(map(calls_of, typed)) and not self.knows_tools:
             typed = in_words(typed)
-        for url in (url for message in typed for url in images_of(message)):
-            content = [
-                {"type": "image_url", "image_url": {"url": url}},
-                {"type": "text", "text": "Hi"},
-            ]
-            if not self.server.shows("image", content):
-                raise ValueError(
-                    "This server's model cannot see images. Serve a vision model, with its "
-                    "projector (llama-server --mmproj)."
-                )
+        for message in filter(images_of, typed):
+            if not self.server.shows("image", with_text(message, "Hi")["content"]):
+                fix = "Serve a vision model, with its projector (llama-server --mmproj)."
+                raise ValueError(f"This server's model cannot see images. {fix}")
         # A typed control token is broken, so that the server reads it as the text that it is.
         messages = every_text(typed, lambda text: _CONTROL_START.sub(rf"\g<0>{_BREAK}", text))
         try:
@@ -160,7 +153,7 @@ class ServerEngine(Engine):
 
 
 def _read(chunks: Any, turn: Turn, dropped: int, added: str) -> Steps:
-    reason, calls = None, dict[Any, dict[str, str]]()
+    reason, calls = None, dict[Any, tuple[str, str]]()
     for chunk in chunks:
         if usage := chunk.get("usage"):
             turn.reply.prompt_tokens = usage.get("prompt_tokens")
@@ -172,12 +165,12 @@ def _read(chunks: Any, turn: Turn, dropped: int, added: str) -> Steps:
             text = (delta.get("content") or "").replace(added, "")  # the model may copy it
             reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
             for part in delta.get("tool_calls") or []:
-                call = calls.setdefault(
-                    part.get("index", len(calls)), {"name": "", "arguments": ""}
+                index, function = part.get("index", len(calls)), part.get("function") or {}
+                name, arguments = calls.get(index, ("", ""))
+                calls[index] = (
+                    function.get("name") or name,
+                    arguments + (function.get("arguments") or ""),
                 )
-                function = part.get("function") or {}
-                call["name"] = function.get("name") or call["name"]
-                call["arguments"] += function.get("arguments") or ""
             if text or reasoning or calls:
                 turn.drop(dropped)
                 turn.write(text, reasoning)
@@ -197,8 +190,8 @@ def _read(chunks: Any, turn: Turn, dropped: int, added: str) -> Steps:
         fix = "Shorten the message, or give it a larger context."
         raise ContextOverflowError(f"The server had no room to answer. {fix}")
     turn.drop(dropped)
-    for call in calls.values() if turn.tools else ():
-        turn.calls.append((call["name"], decoded(call["arguments"].replace(added, ""))))
+    if turn.tools and reason != "length":  # half a call must not run
+        turn.calls += [(name, decoded(text.replace(added, ""))) for name, text in calls.values()]
     turn.finish("length" if reason == "length" else "stop")
 
 

@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import os
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +18,7 @@ from ...errors import TemplateError, library
 from ...forks import new_lock
 from ...shelf import read_state, write_state
 from ...turn import Turn
-from ..base import Steps
+from .. import Steps
 from ..local import Job, LocalEngine, shared_start
 from ..prompter import Prompter, Vocabulary
 from .cache import SharedCache
@@ -56,6 +57,11 @@ def read_vocabulary(llm: lib.Llama) -> Vocabulary:
         count = lib.llama_tokenize(vocab, data, len(data), tokens, len(tokens), False, True)
         return tokens[:count]
 
+    @lru_cache(maxsize=1)
+    def for_grammars() -> Any:
+        module = library("llguidance.llamacpp", "Schemas need", "llguidance")
+        return module.lltokenizer_from_vocab(vocab)
+
     control, added = {}, {}
     for token in range(llm.n_vocab()):
         attributes = lib.llama_vocab_get_attr(vocab, token)
@@ -66,7 +72,8 @@ def read_vocabulary(llm: lib.Llama) -> Vocabulary:
     bos = llm.token_bos()
     variables = {"bos_token": text(bos), "eos_token": text(llm.token_eos())}
     adds_bos = lib.llama_vocab_get_add_bos(vocab)
-    return Vocabulary(encode, control, added, variables, bos if bos >= 0 else None, adds_bos)
+    first = bos if bos >= 0 else None
+    return Vocabulary(encode, control, added, variables, first, adds_bos, for_grammars)
 
 
 def identity(llm: lib.Llama) -> str:
@@ -90,8 +97,8 @@ class LlamaEngine(LocalEngine):
         self.llm = llm
         with _models_lock:
             if llm not in _models:
-                with (cache := SharedCache(llm)).in_use():
-                    _models[llm] = cache, read_vocabulary(llm), identity(llm)
+                with (shared := SharedCache(llm)).in_use():
+                    _models[llm] = shared, read_vocabulary(llm), identity(llm)
         self.cache, vocabulary, self._identity = _models[llm]
         self.lock, self.can_cut = self.cache.lock, self.cache.can_cut
         special = [*vocabulary.control.values(), *vocabulary.added.values()]
@@ -109,22 +116,12 @@ class LlamaEngine(LocalEngine):
 
     def image_tokens(self, url: str) -> list[int]:
         if not getattr(self.llm, "projector", None):
-            raise ValueError(
-                "This model cannot see images: it has no projector. Load a vision model, or name "
-                "this one's mmproj file: aidemo.load(model, projector=FILE)."
-            )
+            fix = "Load a vision model, or name its mmproj file: load(model, projector=FILE)."
+            raise ValueError(f"This model cannot see images: it has no projector. {fix}")
         from .vision import Vision
 
         self.cache.vision = self.cache.vision or Vision(self.llm)
         return self.cache.vision.tokens(url)
-
-    def grammar_tokenizer(self) -> Any:
-        if self.cache.grammar_tokenizer is None:
-            make = library(
-                "llguidance.llamacpp", "Schemas need", "llguidance"
-            ).lltokenizer_from_vocab
-            self.cache.grammar_tokenizer = make(self._vocab, eos_token=sorted(self.ends))
-        return self.cache.grammar_tokenizer
 
     def decoder(self, hidden: set[int]) -> Callable[[int], str]:
         vocab, buffer = self._vocab, ctypes.create_string_buffer(1024)

@@ -30,12 +30,10 @@ class SharedCache:
         with self.in_use():
             llm._stack.callback(self._close)  # llm.close() runs this before it frees anything
             self.loop = Loop(llm.ctx)
-            self.can_cut = not (
-                lib.llama_model_is_recurrent(llm.model) or lib.llama_model_is_hybrid(llm.model)
-            )
+            kinds = lib.llama_model_is_recurrent, lib.llama_model_is_hybrid
+            self.can_cut = not any(is_kind(llm.model) for is_kind in kinds)
         self.shelf, self.checkpoints = Shelf(), Shelf()
         self.vision: Any = None  # made for the first image
-        self.grammar_tokenizer: Any = None  # and this, for the first schema
         self._job: Job | None = None  # job.tokens[: job.read] are in the cache
         self._chat: weakref.ref[object] | None = None
         self._mark = -1  # left in llm.input_ids[0], which the Llama overwrites when it is used
@@ -52,7 +50,7 @@ class SharedCache:
     def _close(self) -> None:
         self._closed = True  # a turn in another thread fails at its next step
         with self.lock:  # and until then, the model must stay
-            self.vision = self.grammar_tokenizer = None
+            self.vision = None
 
     def step(self, llm: lib.Llama, chat: object, slot: Slot) -> None:
         """Advance one chat. Anything else may have used the model since its last step."""

@@ -6,8 +6,6 @@ which rows are in the batch.
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -47,14 +45,14 @@ class Loop:
             job, guess = slot.job, []
             if slot.drafter and len(job.tokens) > job.prompt_tokens:
                 guess = slot.drafter.guess(job.tokens, room=job.limit - len(job.tokens) - 1)
-            unread = [*takewhile(lambda token: token >= 0, job.unread()), *guess]  # up to an image
+            text = takewhile(lambda token: token >= 0, job.tokens[job.read : job.pause])
+            unread = [*text, *guess]  # an image is read in a step of its own
             rows += [(slot, position, token) for position, token in enumerate(unread, job.read)]
             if guess:
                 guesses.append((slot, len(job.tokens), len(guess)))
         for start in range(0, len(rows), self._capacity):
             batch = rows[start : start + self._capacity]
-            with self._stoppable(batch):
-                self._decode(batch)
+            self._decode(batch)
             self._sample(batch)
         for slot, known, guessed in guesses:
             assert slot.drafter
@@ -81,24 +79,6 @@ class Loop:
         lib.llama_memory_seq_rm(self.memory, sequence, -1, -1)
         return False
 
-    @contextmanager
-    def _stoppable(self, rows: list[Row]) -> Iterator[None]:
-        """A CPU takes seconds over one batch, so it asks between operations whether to stop."""
-        turn = rows[0][0].job.turn
-        if len(rows) == 1 or not (turn and turn.cancelled):
-            yield
-            return
-        turn.check_cancelled()
-        ask: Any = lib.ggml_abort_callback(lambda _: turn.cancelled and turn.cancelled.is_set())
-        lib.llama_set_abort_callback(self.ctx, ask, None)
-        try:
-            yield
-        except RuntimeError:
-            turn.check_cancelled()
-            raise
-        finally:
-            lib.llama_set_abort_callback(self.ctx, lib.ggml_abort_callback(), None)
-
     def _decode(self, rows: list[Row]) -> None:
         batch = self._batch
         batch.n_tokens = len(rows)
@@ -108,7 +88,17 @@ class Loop:
             batch.n_seq_id[index] = 1
             batch.seq_id[index][0] = slot.sequence
             batch.logits[index] = position >= len(slot.job.tokens) - 1
-        if code := lib.llama_decode(self.ctx, batch):
+        turn = rows[0][0].job.turn
+        if len(rows) > 1 and turn and turn.cancelled:
+            # A CPU takes seconds over one batch, so it asks between operations whether to stop.
+            ask: Any = lib.ggml_abort_callback(lambda _, asked=turn.cancelled: asked.is_set())
+            lib.llama_set_abort_callback(self.ctx, ask, None)
+            code = lib.llama_decode(self.ctx, batch)
+            lib.llama_set_abort_callback(self.ctx, lib.ggml_abort_callback(), None)
+            turn.check_cancelled()
+        else:
+            code = lib.llama_decode(self.ctx, batch)
+        if code:
             raise RuntimeError(
                 f"llama.cpp could not run the model (llama_decode returned {code}). Memory is "
                 "the usual cause: load it with a smaller n_ctx or fewer n_gpu_layers."

@@ -6,7 +6,7 @@ from typing import Any
 
 import llama_cpp as lib
 
-from ..base import Steps
+from .. import Steps
 from ..local import Job
 from .loop import Loop, Slot
 

@@ -52,9 +52,8 @@ class Vision:
         for tile, chunk in enumerate(self._cut_up(url)):
             count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
             if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
-                text: Any = mtmd.mtmd_input_chunk_get_tokens_text(
-                    chunk, ctypes.pointer(ctypes.c_size_t())
-                )
+                length = ctypes.pointer(ctypes.c_size_t())
+                text: Any = mtmd.mtmd_input_chunk_get_tokens_text(chunk, length)
                 tokens += text[:count]
             else:
                 positions = mtmd.mtmd_input_chunk_get_n_pos(chunk)
