@@ -24,41 +24,28 @@ def env(json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> 
 def install(
     dry_run: Annotated[bool, Option("--dry-run", help="Only print the commands.")] = False,
     build: Annotated[bool, Option("--build", help="Compile, whatever is installed.")] = False,
-    wheel: Annotated[Path | None, Option(help="Install this wheel.")] = None,
+    wheel: Annotated[Path | None, Option(exists=True, help="Install this wheel.")] = None,
     arch: Annotated[str, Option(help="GPUs to compile for, such as 75 (a T4) or 75,89.")] = "",
     quick: Annotated[bool, Option("--quick", help="Compile sooner: no flash attention.")] = False,
     jobs: Annotated[int | None, Option(min=1, help="Compilers at once; default: by RAM.")] = None,
 ) -> None:
     """Install the right llama-cpp-python for this machine, and verify it."""
-    from aidemo.machine.facts import describe
+    from aidemo.machine import engine, facts
     from aidemo.machine.install import carry_out, plan_here
     from aidemo.machine.install.plan import Options, slow_start
-    from aidemo.machine.probe import probe
 
     if wheel and (build or arch or quick or jobs):
         raise typer.BadParameter("--wheel compiles nothing, so it takes no build options.")
-    wheel = wheel and wheel.expanduser().absolute()
-    if wheel and not wheel.is_file():
-        raise typer.BadParameter(f"There is no file {wheel}.")
-    options = Options(build, wheel, _architectures(arch), quick, jobs)
-    machine = describe()
+    targets = re.findall(r"[^\s,;]+", arch.replace(".", "").replace("sm_", ""))
+    if not all(re.fullmatch(r"\d{2,3}", each) for each in targets):
+        raise typer.BadParameter(f"--arch takes numbers, not {arch!r}. A T4 is 75, a 4090 is 89.")
+    machine = facts.describe()
     if quick and not (machine.gpus or arch):
         raise typer.BadParameter("--quick is a CUDA build, and no GPU is visible. Add --arch.")
-    plan = plan_here(machine, options)
+    plan = plan_here(machine, Options(build, wheel, tuple(map(int, targets)), quick, jobs))
     if plan.routes or not plan.obstacles:
         print(plan, flush=True)
     if not dry_run or not plan.routes:  # with no route, this only reports the obstacles
         carry_out(plan)
-        if machine.gpus and (note := slow_start(machine, probe())):
+        if machine.gpus and (note := slow_start(machine, engine.probe())):
             print(note)
-
-
-def _architectures(text: str) -> tuple[int, ...]:
-    """Accept the spellings in common use: 75, 7.5 and sm_75."""
-    found = []
-    for word in re.findall(r"[^\s,;]+", text.lower()):
-        digits = re.fullmatch(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)a?(?:-real)?", word)
-        if not digits:
-            raise typer.BadParameter(f"{word!r} is no architecture. A T4 is 75, an RTX 4090 is 89.")
-        found.append(int(digits[1] + digits[2]))
-    return tuple(found)

@@ -1,12 +1,4 @@
-"""Exercises that check themselves, and never stop Run all.
-
-    @exercise(hint="Multiply by two.", hint_zh="乘以二。")
-    def check_double():
-        assert double(3) == 6, "double(3) should be 6"
-
-The check runs as soon as it is defined. An answer that still raises
-NotImplementedError is unanswered, not wrong.
-"""
+"""Exercises that check themselves, and never stop Run all."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -18,6 +10,7 @@ Check = Callable[[], object]
 def exercise(*, hint: str, hint_zh: str) -> Callable[[Check], Verdict]:
     """Run the decorated check now and print how it went. Its name then holds the verdict.
 
+    An answer that still raises NotImplementedError is unanswered, not wrong.
     Both hints are shown, because the two editions share their code and stored outputs.
     """
 

@@ -6,10 +6,7 @@ from pathlib import Path
 from aidemo.course.setup import Lesson
 from aidemo.files.atomic import one_at_a_time
 from aidemo.files.corpus import calibration_text
-from aidemo.hub import conversions
-from aidemo.hub.download import locate
-from aidemo.hub.names import parse
-from aidemo.hub.sources import model_name
+from aidemo.hub import conversions, download, names, sources
 from aidemo.machine.platforms import home
 from aidemo.quantize import quantize
 from aidemo.quantize.packed import plan_packing
@@ -29,13 +26,13 @@ def made_model(lesson: Lesson, method: str) -> Path:
         raise ValueError(f"The method is one of {', '.join(_MINUTES_PER_GB)}, not {method!r}.")
     if published := {"gptq": lesson.gptq_model, "awq": lesson.awq_model}.get(method):
         with suppress(FileNotFoundError, PermissionError):  # Not every hub has it.
-            return locate(parse(published))
-    source = locate(parse(lesson.source_model))
+            return download.locate(names.parse(published))
+    source = download.locate(names.parse(lesson.source_model))
     plan = plan_packing(read_source(source).text_config, method)
     # The place changes with anything that the result depends on, such as retrained weights.
     text = calibration_text() if plan.calibration_tokens else ""
     recipe = conversions.digest((conversions.place(source).name, plan, text))
-    out = home() / "made" / recipe / f"{model_name(source)}-{method.upper()}"
+    out = home() / "made" / recipe / f"{sources.model_name(source)}-{method.upper()}"
     with one_at_a_time(out.with_name("making.lock")):  # Two notebooks may want it at once.
         if not out.exists():
             gigabytes = sum(file.stat().st_size for file in source.glob("*.safetensors")) / 1e9

@@ -19,11 +19,7 @@ def figure(
     size: tuple[float, float] = (7.0, 3.2),
     **options: Any,
 ) -> tuple[Any, Any]:
-    """Return `(fig, ax)` as `plt.subplots` does, which also receives `options` such as `sharey`.
-
-    fig, ax = figure("Decoding slows with depth", "tokens in context", "tokens/s")
-    ax.plot(depths, speeds);
-    """
+    """Return `(fig, ax)` as `plt.subplots` does, which also gets `options` such as `sharey`."""
     import matplotlib.pyplot as plt
 
     fig, axes = plt.subplots(rows, columns, figsize=size, dpi=80, layout="constrained", **options)

@@ -1,7 +1,4 @@
-"""A lesson's first call: install what it lacks, and choose its models and prompts.
-
-Only the standard library is used, because on a new machine nothing else is there yet.
-"""
+"""A lesson's first call: install what it lacks, and choose its models and prompts."""
 
 import json
 import os
@@ -10,22 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from aidemo.course import choosing
-from aidemo.course.presets import CHATTING, PRESETS, PUBLISHED, candidates
+from aidemo.course import presets
+from aidemo.course.presets import CHATTING, PRESETS, PUBLISHED, best_guess, candidates
 from aidemo.files.folder import read_folder
-from aidemo.hub.download import locate
-from aidemo.hub.names import parse
+from aidemo.hub import download, names
 from aidemo.loading import fetch
 from aidemo.machine import extras
-from aidemo.machine.engine import import_llama_cpp
+from aidemo.machine.engine import EngineState, import_llama_cpp, probe
 from aidemo.machine.facts import Machine, describe
 from aidemo.machine.install import carry_out, packages, plan_here
 from aidemo.machine.install.plan import Options, fits, slow_start
 from aidemo.machine.platforms import DATA, home, platform_name
-from aidemo.machine.probe import EngineState, probe
-
-LANGUAGES = ("en", "zh")
-ROLES = (*CHATTING, "source", "patient")
 
 
 @dataclass(frozen=True)
@@ -41,12 +33,11 @@ class Lesson:
 
     def require_weights(self, *endings: str) -> None:
         """Refuse a source model in which no tensor's name has one of these endings."""
-        folder = read_folder(locate(parse(self.source_model)))
+        folder = read_folder(download.locate(names.parse(self.source_model)))
         if not any(name.endswith(endings) for name in folder.tensors):
             raise ValueError(
-                f"This lesson looks inside the model, and {self.source_model} has no {endings[0]} "
-                "in a safetensors file. Leave MODEL empty, or choose a model whose layers are "
-                "named as in Llama, Mistral, Qwen or Granite."
+                f"This lesson looks inside the model, and {self.source_model} has no {endings[0]}. "
+                "Leave MODEL empty, or choose a Llama, Mistral, Qwen or Granite in safetensors."
             )
 
 
@@ -59,23 +50,17 @@ def setup(
     hub: str | None = None,
     engine: bool = True,
 ) -> Lesson:
-    """Get this machine ready for a lesson. A second call installs nothing.
+    """Get this machine ready for a lesson, installing the missing parts of the extras in `needs`.
 
-        lesson = aidemo.setup("notebook", role="chat")
-        llm = aidemo.load(lesson.chat_model)
-
-    `needs` are the names of aidemo's extras. `role` says which model will be used: "chat",
-    "tools" or "vision" for `chat_model`, and "source" or "patient" for `source_model`. That model
-    is then checked, and what it needs is installed too. `model` replaces the preset's models, and
-    `hub` sets AIDEMO_HUB. `engine=False` leaves llama-cpp-python to the caller. A CUDA compile is
-    started only under AIDEMO_BUILD=1.
+    `role` names the model to check and to install for: "chat", "tools" or "vision" for
+    `chat_model`, "source" or "patient" for `source_model`. `model` replaces the preset's models,
+    `hub` sets AIDEMO_HUB, and `engine=False` leaves llama-cpp-python alone.
     """
-    role = role and _one_of("role", role, ROLES)
+    role = role and _one_of("role", role, (*CHATTING, "source", "patient"))
     preset = _one_of("preset", preset, ("auto", *PRESETS))
     if preset == "auto":
-        chosen = os.environ.get("AIDEMO_PRESET") or "auto"
-        preset = _one_of("AIDEMO_PRESET", chosen, ("auto", *PRESETS))
-    lang = _one_of("lang", re.split("[-_]", lang)[0], LANGUAGES)
+        preset = _one_of("AIDEMO_PRESET", os.getenv("AIDEMO_PRESET") or "auto", ("auto", *PRESETS))
+    lang = _one_of("lang", re.split("[-_]", lang)[0], ("en", "zh"))
     extras.requirements(*needs)  # a misspelt extra is refused before anything is installed
     if hub:
         os.environ["AIDEMO_HUB"] = hub
@@ -86,7 +71,7 @@ def setup(
         os.environ.setdefault("HF_HUB_CACHE", str(home() / "huggingface" / "hub"))
 
     before, machine = packages.versions(), describe()
-    state = _install_engine(machine) if engine else machine.engine
+    state = _install_engine(machine) if engine and not fits(machine) else machine.engine
     packages.install(extras.requirements("", *needs), machine)
     packages.check_restart(before)
 
@@ -95,7 +80,7 @@ def setup(
     if role:
         model = _settle(role, own, list(offered), machine, can_convert=state.works)
     else:
-        model = own or choosing.best_guess(offered, ask_hub=True)
+        model = own or best_guess(offered, ask_hub=True)
     if engine and "CUDA" in state.features:
         import_llama_cpp()  # finds CUDA's libraries, so that a plain `import llama_cpp` works
     if note := slow_start(machine, state):
@@ -104,7 +89,7 @@ def setup(
 
     # The role that was not asked for gets a model too, but without a question to the hub.
     other_role = "source" if role in (*CHATTING, None) else "chat"
-    other = own or choosing.best_guess(candidates(preset, other_role, lang, offloads), False)
+    other = own or best_guess(candidates(preset, other_role, lang, offloads), False)
     chat, source = (model, other) if other_role == "source" else (other, model)
     return _lesson(offered.get(model) or next(iter(offered.values())), chat, source, lang)
 
@@ -112,19 +97,19 @@ def setup(
 def _settle(role: str, own: str, offered: list[str], machine: Machine, can_convert: bool) -> str:
     """The name of the model for this role, once all that it needs is installed."""
     if own:
-        choice = choosing.own_model(own, role)
-        choosing.check_usable(choice.model, role)
+        model, is_gguf = presets.own_model(own, role)
+        presets.check_usable(model, role)
     else:
-        choice = choosing.first_served(offered)
-        if choice.model != offered[0]:
+        model, is_gguf = presets.first_served(offered)
+        if model != offered[0]:
             print(f"{offered[0]} cannot be had here, so the next best is used.")
-    if not choice.is_gguf:
+    if not is_gguf:
         before = packages.versions()
         packages.install(extras.requirements("transformers"), machine)
         packages.check_restart(before)
     if own and can_convert:
-        fetch(choice.model)  # the converter has its own reasons to refuse
-    return choice.model
+        fetch(model)  # the converter has its own reasons to refuse
+    return model
 
 
 def _one_of(setting: str, value: str, choices: tuple[str, ...]) -> str:
@@ -134,8 +119,6 @@ def _one_of(setting: str, value: str, choices: tuple[str, ...]) -> str:
 
 
 def _install_engine(machine: Machine) -> EngineState:
-    if fits(machine):
-        return machine.engine
     plan = plan_here(machine, Options(compile_cuda=False))
     carry_out(plan)
     state = probe()

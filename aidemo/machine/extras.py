@@ -1,8 +1,4 @@
-"""Which of the package's requirements are missing, read from its installed metadata.
-
-pyproject.toml is the one list of dependencies. The `packaging` library may not be installed
-yet, so the few forms of requirement that it and llama-cpp-python use are read here.
-"""
+"""Which requirements are missing, by installed metadata. `packaging` may not be there to ask."""
 
 import re
 from dataclasses import dataclass
@@ -30,20 +26,6 @@ def installed_version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
-
-
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def distributions() -> dict[str, metadata.Distribution]:
-    """Each installed package by name. Of two copies, the one that would be imported."""
-    found: dict[str, metadata.Distribution] = {}
-    for package in metadata.distributions():
-        fields = package.metadata
-        if fields and "Name" in fields:
-            found.setdefault(canonical(fields["Name"]), package)
-    return found
 
 
 @dataclass(frozen=True)

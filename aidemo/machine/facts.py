@@ -1,23 +1,60 @@
-"""Gather everything that an install plan depends on into one record, `Machine`."""
+"""Gather all that an install plan depends on, down to the wheels kept here, into one `Machine`."""
 
+import hashlib
 import json
 import os
 import platform
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from aidemo.machine import resources, wheels
-from aidemo.machine.extras import release
+from aidemo.machine import resources
+from aidemo.machine.engine import EngineState, probe
+from aidemo.machine.extras import release, supported_engine
 from aidemo.machine.platforms import home, platform_name
-from aidemo.machine.probe import EngineState, probe
 from aidemo.machine.resources import GIB, Gpu, output_of
 from aidemo.machine.toolkits import Toolkit, find_toolkits, has_old_conda, runtime_majors
 
 
 def dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a built wheel depends on, apart from the version in its file name. Python's version
+    is not here: the library is loaded through ctypes, so one wheel serves them all."""
+
+    system: str  # "linux-x86_64"
+    glibc: tuple[int, ...]
+    compiler: str
+    cpu_features: tuple[str, ...]  # the instruction sets that it may use
+    flags: tuple[str, ...]
+    cuda: tuple[int, int] | None = None
+    architectures: tuple[int, ...] = ()
+    quick: bool = False
+
+    @property
+    def lacks_images(self) -> bool:
+        """This flag, which older recipes have, leaves out the mtmd library."""
+        return "-DLLAVA_BUILD=OFF" in self.flags
+
+    @property
+    def key(self) -> str:
+        """A folder name such as cuda13.0-sm75-1a2b3c4d."""
+        words = [f"cuda{self.cuda[0]}.{self.cuda[1]}"] if self.cuda else ["cpu"]
+        words += [f"sm{each}" for each in self.architectures] + (["quick"] if self.quick else [])
+        digest = hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
+        return "-".join([*words, digest[:8]])
+
+
+@dataclass(frozen=True)
+class Kept:
+    path: str
+    recipe: Recipe
 
 
 @dataclass(frozen=True)
@@ -37,7 +74,7 @@ class Machine:
     cuda_runtimes: tuple[int, ...]  # major versions whose cudart and cuBLAS are here
     compiler: str | None  # "gcc 12.2.0"
     engine: EngineState
-    kept: tuple[wheels.Kept, ...]
+    kept: tuple[Kept, ...]
     cache: str
     wheel_folder: str
     package: str  # the folder of aidemo.machine, whose lean.cmake a build names
@@ -75,14 +112,18 @@ class Machine:
         return json.dumps(asdict(self), indent=2)
 
 
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON has only lists, and versions are compared as tuples."""
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+
+
 def read_machine(path: Path) -> Machine:
     """A machine described in a file, as `aidemo env --json` prints it."""
-    fields = json.loads(path.read_bytes(), object_hook=wheels.with_tuples)
+    fields = json.loads(path.read_bytes(), object_hook=_with_tuples)
     fields["gpus"] = tuple(Gpu(**each) for each in fields["gpus"])
     fields["toolkits"] = tuple(Toolkit(**each) for each in fields["toolkits"])
     fields["engine"] = EngineState(**fields["engine"])
-    kept = [(each["path"], wheels.Recipe(**each["recipe"])) for each in fields["kept"]]
-    fields["kept"] = tuple(wheels.Kept(*each) for each in kept)
+    fields["kept"] = tuple(Kept(each["path"], Recipe(**each["recipe"])) for each in fields["kept"])
     return Machine(**fields)
 
 
@@ -96,24 +137,24 @@ def describe() -> Machine:
         cpus=resources.usable_cpus(),
         cpu_features=resources.cpu_features(),
         memory_bytes=resources.available_memory(),
-        disk_bytes=_free_disk(home()),
-        temp_bytes=_free_disk(Path(tempfile.gettempdir())),
+        disk_bytes=shutil.disk_usage(_nearest_existing(home())).free,
+        temp_bytes=shutil.disk_usage(tempfile.gettempdir()).free,
         gpus=tuple(resources.gpus()),
         driver=resources.driver_cuda(),
         toolkits=tuple(find_toolkits()),
         cuda_runtimes=tuple(runtime_majors()),
         compiler=_compiler(),
         engine=probe(),
-        kept=tuple(wheels.kept_wheels()),
+        kept=tuple(kept_wheels()),
         cache=str(home()),
-        wheel_folder=str(wheels.wheel_folder()),
+        wheel_folder=str(wheel_folder()),
         package=str(Path(__file__).parent),
         has_old_conda=has_old_conda(),
     )
 
 
-def _free_disk(folder: Path) -> int:
-    return shutil.disk_usage(next(f for f in (folder, *folder.parents) if f.exists())).free
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
 
 
 def _compiler() -> str | None:
@@ -121,3 +162,41 @@ def _compiler() -> str | None:
     version = output_of(*command, "-dumpfullversion", "-dumpversion").strip()
     family = "clang" if "clang" in output_of(*command, "--version") else "gcc"
     return f"{family} {version}" if version else None
+
+
+def _wheel_places() -> list[Path]:
+    chosen = os.environ.get("AIDEMO_WHEELS")
+    return ([Path(chosen).expanduser().absolute()] if chosen else []) + [home() / "wheels"]
+
+
+def wheel_folder() -> Path:
+    """Where a new wheel goes: AIDEMO_WHEELS, unless that is read-only, as a Kaggle dataset is."""
+    places = _wheel_places()
+    existing = _nearest_existing(places[0])
+    return places[0] if existing.is_dir() and os.access(existing, os.W_OK) else places[-1]
+
+
+def newest_wheel(folder: Path) -> Path | None:
+    versions = {wheel: wheel.name.split("-")[1] for wheel in folder.glob("llama_cpp_python-*.whl")}
+    supported = [wheel for wheel in versions if supported_engine().accepts(versions[wheel])]
+    return max(supported, key=lambda wheel: release(versions[wheel]), default=None)
+
+
+def keep_wheel(folder: Path, recipe: Recipe) -> None:
+    """The recipe is written after the wheel, so a folder that has one has a whole wheel."""
+    partial = folder / "recipe.partial"
+    partial.write_text(json.dumps(asdict(recipe), indent=1), encoding="utf-8")
+    partial.replace(folder / "recipe.json")
+
+
+def kept_wheels() -> list[Kept]:
+    """The kept wheels, newest version first."""
+    kept = []
+    for place in _wheel_places():
+        # An upload adds or drops a folder level, depending on what was zipped.
+        for path in (p for depth in range(3) for p in place.glob("*/" * depth + "recipe.json")):
+            with suppress(OSError, ValueError, TypeError):  # not ours, or damaged
+                recipe = Recipe(**json.loads(path.read_bytes(), object_hook=_with_tuples))
+                if wheel := newest_wheel(path.parent):
+                    kept.append(Kept(str(wheel), recipe))
+    return sorted(kept, key=lambda each: release(Path(each.path).name.split("-")[1]), reverse=True)

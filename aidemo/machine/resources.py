@@ -50,9 +50,9 @@ def text_of(path: Path) -> str:
         return ""
 
 
-def _number(text: str, label: str = "") -> int | None:
+def _number(text: str, label: str = "") -> int:
     found = re.search(rf"^{label}\s*(\d+)", text, re.MULTILINE)
-    return int(found[1]) if found else None
+    return int(found[1]) if found else 0
 
 
 def _groups(controller: str) -> list[Path]:
@@ -90,15 +90,12 @@ def available_memory() -> int:
     amounts = [_host_memory()]
     for group in _groups("memory"):
         limit = _number(text_of(group / "memory.max") or text_of(group / "memory.limit_in_bytes"))
-        if limit is None:
-            continue
         used = text_of(group / "memory.current") or text_of(group / "memory.usage_in_bytes")
         stat = text_of(group / "memory.stat")
-        cached = sum(
-            _number(stat, f"total_{kind}_file") or _number(stat, f"{kind}_file") or 0
-            for kind in ("active", "inactive")
-        )
-        amounts.append(min(limit, limit - (_number(used) or 0) + cached))
+        kinds = ("active_file", "inactive_file")
+        cached = sum(_number(stat, f"total_{kind}") or _number(stat, kind) for kind in kinds)
+        if limit:
+            amounts.append(min(limit, limit - _number(used) + cached))
     return max(0, min(amounts))
 
 
@@ -109,9 +106,9 @@ def _host_memory() -> int:
         return status[2]
     if sys.platform == "darwin":
         stat = output_of("vm_stat")
-        pages = sum(_number(stat, f"Pages {kind}:") or 0 for kind in ("free", "inactive"))
+        pages = sum(_number(stat, f"Pages {kind}:") for kind in ("free", "inactive"))
         return pages * os.sysconf("SC_PAGE_SIZE")
-    return (_number(text_of(PROC / "meminfo"), "MemAvailable:") or 0) * 1024
+    return _number(text_of(PROC / "meminfo"), "MemAvailable:") * 1024
 
 
 def _nvidia_smi(query: str) -> list[list[str]]:
@@ -146,30 +143,23 @@ def driver_cuda() -> tuple[int, int] | None:
 
 def memory_holders() -> list[str]:
     """The processes that hold the most GPU memory and RAM, a line each, largest first."""
-    on_gpu = [
-        (int(mib) * MIB, pid, "GPU memory")
-        for pid, mib in _nvidia_smi("--query-compute-apps=pid,used_memory")
-        if mib.isdigit()
-    ]
+    apps = _nvidia_smi("--query-compute-apps=pid,used_memory")
+    on_gpu = [(int(mib) * MIB, pid, "GPU memory") for pid, mib in apps if mib.isdigit()]
     in_ram = [
-        ((_number(text_of(status), "VmRSS:") or 0) * 1024, status.parent.name, "RAM")
+        (_number(text_of(status), "VmRSS:") * 1024, status.parent.name, "RAM")
         for status in PROC.glob("[0-9]*/status")
     ]
     largest = sorted(on_gpu, reverse=True)[:3] + sorted(in_ram, reverse=True)[:3]
-    return [
-        f"{_process_name(pid)} (process {pid}) holds {held / GIB:.1f} GiB of {kind}"
-        for held, pid, kind in largest
-        if held >= 200 * MIB
-    ]
-
-
-def _process_name(pid: str) -> str:
-    if pid == str(os.getpid()):
-        return "this program"
-    if re.search("ipykernel|colab_kernel", text_of(PROC / pid / "cmdline")):
-        return "another notebook's kernel"
-    # Only the name: a command line can hold a token.
-    return re.sub(r"[^\w .-]", "", text_of(PROC / pid / "comm")) or "another program"
+    lines = []
+    for held, pid, kind in largest:
+        # Only the name is shown: a command line can hold a token.
+        name = re.sub(r"[^\w .-]", "", text_of(PROC / pid / "comm")) or "another program"
+        if re.search("ipykernel|colab_kernel", text_of(PROC / pid / "cmdline")):
+            name = "another notebook's kernel"
+        if held >= 200 * MIB:
+            who = "this program" if pid == str(os.getpid()) else name
+            lines.append(f"{who} (process {pid}) holds {size(held)} of {kind}")
+    return lines
 
 
 def shortage(free_ram: int, free_gpu: int | None) -> str:

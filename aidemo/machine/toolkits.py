@@ -89,11 +89,7 @@ def find_library(name: str) -> Path | None:
 def runtime_majors() -> list[int]:
     """The CUDA major versions whose cudart and cuBLAS are both here. No wheel bundles them."""
     cudart = {11: "libcudart.so.11.0", 12: "libcudart.so.12", 13: "libcudart.so.13"}
-    return [
-        major
-        for major, name in cudart.items()
-        if find_library(name) and find_library(f"libcublas.so.{major}")
-    ]
+    return [n for n in cudart if find_library(cudart[n]) and find_library(f"libcublas.so.{n}")]
 
 
 def conda_libstdcxx() -> Path | None:
@@ -109,8 +105,5 @@ def has_old_conda() -> bool:
 
 
 def conda_too_old() -> str:
-    prefix = shlex.quote(sys.base_prefix)
-    return (
-        "conda's libstdc++ is too old for the CUDA wheel. Run this in a terminal, then restart "
-        f"the kernel:\n  conda install -y -p {prefix} -c conda-forge 'libstdcxx-ng>=14'"
-    )
+    cure = f"conda install -y -p {shlex.quote(sys.base_prefix)} -c conda-forge 'libstdcxx-ng>=14'"
+    return f"conda's libstdc++ is too old for CUDA. Run this, then restart the kernel:\n  {cure}"

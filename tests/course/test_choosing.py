@@ -5,7 +5,7 @@ import json
 import pytest
 
 import aidemo
-from aidemo.course.choosing import Choice, check_usable, own_model
+from aidemo.course.presets import check_usable, own_model
 from aidemo.course.setup import Lesson
 from aidemo.hub.names import parse
 from tests.hub.loopback import running_hub
@@ -35,10 +35,10 @@ def test_each_role_gets_the_form_that_it_needs(hub, typed, chat, source):
     def meaning(model):
         return parse(model).repo, parse(model).quant, parse(model).file
 
-    choice = own_model(typed, "chat")
-    assert (meaning(choice.model), choice.is_gguf) == (meaning(chat), source is None)
+    model, is_gguf = own_model(typed, "chat")
+    assert (meaning(model), is_gguf) == (meaning(chat), source is None)
     if source:
-        assert meaning(own_model(typed, "source").model) == meaning(source)
+        assert meaning(own_model(typed, "source")[0]) == meaning(source)
     else:
         with pytest.raises(ValueError, match="starts from unquantized"):
             own_model(typed, "source")
@@ -54,8 +54,8 @@ def test_local_names_work_from_any_folder(small_folder, small_gguf, tmp_path, mo
     folder = linked(small_folder, tmp_path / "my model")
     monkeypatch.chdir(tmp_path)
     for typed in ("my model", "my model/", "my model/config.json"):
-        assert own_model(typed, "chat") == Choice(f"{folder}:Q8_0", is_gguf=False)
-    assert own_model("my model:Q4_0", "source").model == str(folder)
+        assert own_model(typed, "chat") == (f"{folder}:Q8_0", False)
+    assert own_model("my model:Q4_0", "source")[0] == str(folder)
     assert aidemo.setup(role="chat", model=str(small_gguf)).chat_model == str(small_gguf)
     with pytest.raises(ValueError, match="finished GGUF"):
         aidemo.setup(role="source", model=str(small_gguf))
@@ -63,9 +63,9 @@ def test_local_names_work_from_any_folder(small_folder, small_gguf, tmp_path, mo
 
 def test_a_model_that_no_lesson_could_use_is_refused(small_folder, tmp_path):
     folder = linked(small_folder, tmp_path / "model")
-    check_usable(f"{folder}:Q8_0")
+    check_usable(f"{folder}:Q8_0", "chat")
     with pytest.raises(ValueError, match="not a GGUF type"):
-        check_usable(f"{folder}:Q9_BOGUS")
+        check_usable(f"{folder}:Q9_BOGUS", "chat")
     with pytest.raises(ValueError, match="has no qkv_proj.weight"):
         Lesson("smol", "", str(folder), None, None, "en", {}, folder).require_weights(
             "qkv_proj.weight"
@@ -73,7 +73,7 @@ def test_a_model_that_no_lesson_could_use_is_refused(small_folder, tmp_path):
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": None}))
     with pytest.raises(ValueError, match="no chat template"):
-        check_usable(str(folder))
+        check_usable(str(folder), "chat")
     edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
     with pytest.raises(ValueError, match="already quantized"):
-        check_usable(str(folder))
+        check_usable(str(folder), "chat")

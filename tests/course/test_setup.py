@@ -9,10 +9,10 @@ import pytest
 
 import aidemo
 from aidemo.course import setup as module
-from aidemo.machine import wheels
+from aidemo.machine import facts
+from aidemo.machine.engine import EngineState
 from aidemo.machine.facts import describe
-from aidemo.machine.install.recipes import cpu_recipe
-from aidemo.machine.probe import EngineState
+from aidemo.machine.install.plan import cpu_recipe
 from tests.conftest import SMALL
 from tests.hub.loopback import running_hub
 from tests.machine.samples import machine, real_wheel
@@ -183,7 +183,7 @@ def test_the_cell_finds_an_upload_or_says_what_to_do(monkeypatch, tmp_path, uplo
 def test_the_bundle_in_an_empty_environment(tmp_path, small_gguf):
     upload, shared, recipe = tmp_path / "a/b/content", tmp_path / "drive", cpu_recipe(describe())
     bundle.bundle(upload / "aidemo-course.zip")
-    wheels.record(real_wheel(shared / recipe.key).parent, recipe)
+    facts.keep_wheel(real_wheel(shared / recipe.key).parent, recipe)
     venv.create(tmp_path / "env", with_pip=True)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env |= {"AIDEMO_HOME": str(tmp_path / "home"), "AIDEMO_WHEELS": str(shared)}

@@ -7,8 +7,8 @@ import zipfile
 import pytest
 
 from aidemo.machine import extras, platforms, resources, toolkits
+from aidemo.machine.engine import probe
 from aidemo.machine.extras import Requirement
-from aidemo.machine.probe import probe
 from aidemo.machine.resources import GIB, MIB
 from tests.machine.samples import tiny_wheel
 

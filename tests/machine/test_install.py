@@ -10,17 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from aidemo.cli import app
-from aidemo.cli.machine import _architectures
-from aidemo.machine import facts, failures, resources, wheels
-from aidemo.machine.install import carry_out, plan, plan_here, steps
-from aidemo.machine.install.plan import InstallPlan, Options, Route, make_plan
-from aidemo.machine.install.recipes import cpu_recipe
-from aidemo.machine.install.steps import InstallError, Step
-from aidemo.machine.probe import EngineState, probe
+from aidemo.machine import facts, resources, steps
+from aidemo.machine.engine import EngineState, probe
+from aidemo.machine.install import carry_out, plan, plan_here
+from aidemo.machine.install.plan import InstallPlan, Options, Route, cpu_recipe, make_plan
+from aidemo.machine.steps import InstallError, Step
 from tests.machine.samples import WAITS, machine, real_wheel, tiny_wheel, without_mtmd
 
 
@@ -127,30 +124,30 @@ def test_a_cpu_wheel_is_refused_on_a_gpu_machine(tmp_path, monkeypatch):
 
 def test_a_built_wheel_is_kept_even_if_it_cannot_be_verified(tmp_path):
     recipe = cpu_recipe(machine("linux-cpu"))
-    wheel = tiny_wheel(wheels.wheel_folder() / recipe.key, "raise ImportError")
-    assert wheels.kept_wheels() == []
+    wheel = tiny_wheel(facts.wheel_folder() / recipe.key, "raise ImportError")
+    assert facts.kept_wheels() == []
     with pytest.raises(InstallError, match="no CUDA backend"):
         carry_out(
             InstallPlan((Route("", str(wheel.parent), recipe=replace(recipe, cuda=(13, 0))),))
         )
     with pytest.raises(InstallError, match="does not fit"):
         carry_out(InstallPlan((Route("", str(wheel.parent), recipe=recipe),)))
-    assert wheels.kept_wheels() == [wheels.Kept(str(wheel), recipe)]
+    assert facts.kept_wheels() == [facts.Kept(str(wheel), recipe)]
 
 
 def test_wheels_are_found_in_a_shared_folder(tmp_path, monkeypatch):
     shared, recipe = tmp_path / "My Drive", cpu_recipe(machine("linux-cpu"))
     monkeypatch.setenv("AIDEMO_WHEELS", str(shared))
-    assert wheels.wheel_folder() == shared
+    assert facts.wheel_folder() == shared
     for version in ("0.3.30", "0.3.38", "0.3.39"):
         tiny_wheel(shared / "wheels/one", version=version)
-    wheels.record(shared / "wheels/one", recipe)
+    facts.keep_wheel(shared / "wheels/one", recipe)
     shutil.copytree(shared / "wheels/one", shared / "damaged")
     (shared / "damaged/recipe.json").write_text("[")
-    [kept] = wheels.kept_wheels()
+    [kept] = facts.kept_wheels()
     assert "0.3.38" in kept.path
     monkeypatch.setattr(os, "access", lambda *_: False)  # as in a Kaggle dataset
-    assert wheels.wheel_folder() == tmp_path / "home/wheels"
+    assert facts.wheel_folder() == tmp_path / "home/wheels"
 
 
 BACKEND = """import os, shutil
@@ -165,8 +162,8 @@ def test_build_compiles_anew_although_a_wheel_without_mtmd_is_installed_and_kept
 ):
     """Real pip, and a source package whose build only hands over a wheel."""
     recipe = without_mtmd(cpu_recipe(machine("linux-cpu")))
-    old = tiny_wheel(wheels.wheel_folder() / recipe.key, "OLD = 1")
-    wheels.record(old.parent, recipe)
+    old = tiny_wheel(facts.wheel_folder() / recipe.key, "OLD = 1")
+    facts.keep_wheel(old.parent, recipe)
     new, source = tiny_wheel(tmp_path / "new", "NEW = 1"), tmp_path / "llama_cpp_python-0.3.38"
     source.mkdir()
     (source / "backend.py").write_text(BACKEND.format(wheel=str(new)))
@@ -179,12 +176,12 @@ def test_build_compiles_anew_although_a_wheel_without_mtmd_is_installed_and_kept
     described = machine(
         "linux-cpu",
         engine=EngineState("0.3.38"),
-        kept=tuple(wheels.kept_wheels()),
-        wheel_folder=str(wheels.wheel_folder()),
+        kept=tuple(facts.kept_wheels()),
+        wheel_folder=str(facts.wheel_folder()),
     )
     [route] = plan_here(described, Options(build=True)).routes
     carry_out(InstallPlan((replace(route, installs=False),)))
-    kept = {each.recipe.lacks_images: Path(each.path).read_bytes() for each in wheels.kept_wheels()}
+    kept = {each.recipe.lacks_images: Path(each.path).read_bytes() for each in facts.kept_wheels()}
     assert kept[False] == new.read_bytes() != kept[True]
 
 
@@ -217,24 +214,34 @@ def test_a_failed_build_names_the_cause_and_keeps_the_log(tmp_path):
     ],
 )
 def test_known_failures(log, words):
-    assert words in failures.explain(log)
+    assert words in steps.explain(log)
 
 
 def test_an_unknown_failure_quotes_its_first_error():
     log = "Retrying: timed out\nFAILED: a.o\na.cu(3): error: odd\x1b thing\nERROR: Failed building"
-    assert failures.explain(log) is None
-    assert failures.first_error(log) == "a.cu(3): error: odd thing"
+    assert steps.explain(log) is None
+    assert steps.first_error(log) == "a.cu(3): error: odd thing"
 
 
 def test_a_full_gpu_is_no_reason_to_reinstall():
     with pytest.raises(InstallError, match="memory is full"):
-        plan_here(machine("colab-t4", engine=EngineState("0.3.38", failures.GPU_FULL)), Options())
+        plan_here(machine("colab-t4", engine=EngineState("0.3.38", steps.GPU_FULL)), Options())
 
 
-def test_spellings_of_an_architecture():
-    assert _architectures("75, 8.9;SM_86 120a 12.0") == (75, 89, 86, 120, 120)
-    with pytest.raises(typer.BadParameter):
-        _architectures("T4")
+def test_spellings_of_an_architecture(monkeypatch):
+    monkeypatch.setattr(facts, "describe", lambda: machine("colab-t4"))
+    result = CliRunner().invoke(app, ["install", "--dry-run", "--arch", "75, 8.9;sm_86 12.0"])
+    assert "for architecture 75, 86, 89, 120" in result.output
+    for wrong in (["--arch", "T4"], ["--arch", "7"], ["--wheel", "absent.whl"]):
+        assert CliRunner().invoke(app, ["install", "--dry-run", *wrong]).exit_code == 2
+
+
+def test_a_long_step_shows_its_progress(tmp_path, monkeypatch, capsys):
+    (tmp_path / "pip.py").write_text("import time\nprint('[3/9] Building')\ntime.sleep(2.5)")
+    monkeypatch.setattr(steps, "PATIENCE_S", 1)
+    steps.run(Step("Compiling", ("wheel",), {"PYTHONPATH": str(tmp_path)}))
+    shown = capsys.readouterr().out
+    assert "compiled 3 of 9 files" in shown and shown.endswith("\n")
 
 
 def test_a_dry_run_runs_nothing(monkeypatch, tmp_path):

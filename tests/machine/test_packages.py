@@ -9,7 +9,7 @@ import pytest
 
 from aidemo.machine.extras import Requirement
 from aidemo.machine.install import packages
-from aidemo.machine.install.steps import InstallError
+from aidemo.machine.steps import InstallError
 from tests.machine.samples import machine, tiny_wheel
 
 WANTED = [Requirement("torch", ">=2.6"), Requirement("quantizer")]

@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 
 from aidemo.machine import toolkits
-from aidemo.machine.facts import read_machine
+from aidemo.machine.engine import EngineState
+from aidemo.machine.facts import Kept, read_machine
 from aidemo.machine.install import plan_here
 from aidemo.machine.install.plan import Options, make_plan, slow_start
-from aidemo.machine.install.steps import InstallError
-from aidemo.machine.probe import EngineState
 from aidemo.machine.resources import GIB, Gpu
-from aidemo.machine.wheels import Kept
+from aidemo.machine.steps import InstallError
 from tests.machine.samples import machine, without_mtmd
 
 CPU_ONLY = EngineState("0.3.38", features="CPU : AVX2 = 1 |")

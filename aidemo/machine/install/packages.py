@@ -1,18 +1,25 @@
-"""Install Python packages while changing as little of the platform's own as possible."""
+"""Install Python packages while changing as little of the platform's own as possible.
+
+pip checks only what packages declare, so an install that breaks an import is undone here.
+"""
 
 import importlib
 import json
 import os
+import re
+import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
+from subprocess import DEVNULL, CalledProcessError, TimeoutExpired, check_output
 from urllib.request import Request, urlopen
 
-from aidemo.machine.extras import ENGINE, Requirement, canonical, distributions, unmet
+from aidemo.machine.extras import ENGINE, Requirement, installed_version, unmet
 from aidemo.machine.facts import Machine
-from aidemo.machine.install.steps import ConflictError, InstallError, Step, run
-from aidemo.machine.install.undo import undone_if_harmful
+from aidemo.machine.steps import ConflictError, InstallError, Step, run
 
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 ENOUGH_FOR_GPTQMODEL = (Requirement("numpy", ">=2.1"), Requirement("protobuf", ">=4"))
@@ -20,10 +27,31 @@ WITH_PKG_RESOURCES = Requirement("setuptools", "<82")  # which older packages st
 LAST_CUDA12_TORCH = "torch<2.11"  # from 2.11, the torch that pip finds needs a CUDA 13 driver
 # Once one of these is replaced on disk, the copy in memory fails in obscure ways.
 _FRAGILE = {"llama_cpp", "numpy", "torch", "transformers"}
+# Importing transformers alone does next to nothing. Its models import whatever they find.
+_REAL_IMPORT = {"transformers": "transformers.modeling_utils"}
+_TRY_IMPORTS = """
+import importlib, sys
+for module in sys.argv[1:]:
+    try:
+        importlib.import_module(module)
+        print(f"\\nimported {module}", flush=True)
+    except BaseException as error:
+        print(f"\\nfailed {module}: {error!r}", flush=True)
+"""
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _distributions() -> dict[str, metadata.Distribution]:
+    """Each installed package by name. Of two copies, the one that would be imported."""
+    named = [each for each in metadata.distributions() if each.metadata and "Name" in each.metadata]
+    return {_canonical(each.name): each for each in reversed(named)}
 
 
 def versions() -> dict[str, str]:
-    return {name: package.version for name, package in distributions().items()}
+    return {name: package.version for name, package in _distributions().items()}
 
 
 def newest_cuda(machine: Machine) -> int | None:
@@ -40,11 +68,8 @@ def attempts(wanted: list[Requirement], have: dict[str, str], cuda: int | None) 
     (of gptqmodel, above all) that accept what is here."""
 
     def keep(*names: str) -> list[str]:
-        return [
-            f"{name}=={have[name]}"
-            for name in names
-            if name in have and all(w.accepts(have[name]) for w in wanted if w.name == name)
-        ]
+        refused = {each.name for each in wanted if not each.accepts(have.get(each.name))}
+        return [f"{name}=={have[name]}" for name in names if name in have and name not in refused]
 
     if not any(each.name == "torch" for each in wanted):
         ladder = [keep("torch", "numpy", "ipywidgets"), keep("torch", "ipywidgets")]
@@ -92,10 +117,9 @@ def _resolve(
                 title = "Trying again, with fewer packages held back"
             else:
                 found = [each["metadata"] for each in json.loads(report.read_bytes())["install"]]
-                return {canonical(fields["name"]): fields["version"] for fields in found}
+                return {_canonical(fields["name"]): fields["version"] for fields in found}
     if cuda and cuda < 13 and any(each.name == "torch" for each in wanted):
-        conflict += f"\nThis machine runs CUDA {cuda}, and no torch for that fits these packages. "
-        conflict += "torch was left alone. Use an image or a driver with CUDA 13."
+        conflict += f"\nNo torch for CUDA {cuda} fits, so torch was left alone. Move to CUDA 13."
     raise InstallError(conflict.strip())
 
 
@@ -139,3 +163,73 @@ def check_restart(before: dict[str, str]) -> None:
         raise RuntimeError(message)
     if stale:
         print(f"If a later cell fails: {message}")
+
+
+@contextmanager
+def undone_if_harmful(changing: list[str]) -> Iterator[None]:
+    """Around a pip command that adds or replaces exactly the packages named."""
+    installed = _distributions()
+    at_risk = [package for name, package in installed.items() if _at_risk(name, package, changing)]
+    working, _ = _try_imports([module for package in at_risk for module in _modules(package)])
+    with tempfile.TemporaryDirectory() as scratch:
+        # Copies, because a platform's own build of a package may be on no index.
+        copies: dict[str, dict[Path, Path]] = {name: {} for name in changing}
+        for name in installed.keys() & set(changing):
+            files = {Path(str(file.locate())) for file in installed[name].files or []}
+            for n, file in enumerate(filter(Path.is_file, files)):
+                copies[name][file] = Path(shutil.copy2(file, Path(scratch, f"{name}-{n}")))
+        before = {name: installed_version(name) for name in changing}
+        try:
+            yield
+            still_working, log = _try_imports(working)
+            if broken := [module for module in working if module not in still_working]:
+                reasons = [line[:300] for line in log if line.startswith("failed ")]
+                harm = f"The install would break {', '.join(broken)}, so everything was put back."
+                fix = "Upgrade or uninstall what would break, or use a fresh environment."
+                raise InstallError("\n".join([harm, *reasons[:3], fix]))
+        except BaseException:
+            importlib.invalidate_caches()
+            if changed := [name for name in changing if installed_version(name) != before[name]]:
+                _put_back(changed, copies)
+            raise
+
+
+def _put_back(changed: list[str], copies: dict[str, dict[Path, Path]]) -> None:
+    try:
+        run(Step("Putting the packages back as they were", ("uninstall", "--yes", *changed)))
+    finally:
+        for name in changed:
+            for file, copy in copies[name].items():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(copy, file)
+
+
+def _at_risk(name: str, package: metadata.Distribution, changing: list[str]) -> bool:
+    """Whether it is replaced, or names something that is, even as an optional extra."""
+    for_developers = re.compile(r"extra *== *.*(test|dev|doc|lint|typ)")
+    lines = [line for line in package.requires or [] if not for_developers.search(line)]
+    uses = {_canonical(re.split(r"[^\w.-]", line)[0]) for line in lines}
+    return name in _REAL_IMPORT or not {name, *uses}.isdisjoint(changing)
+
+
+def _modules(package: metadata.Distribution) -> list[str]:
+    """Its outermost modules, such as "numpy" or "google.protobuf"."""
+    files = package.files or []
+    found = [file.parts[:-1] for file in files if file.name == "__init__.py"]
+    found += [(file.stem,) for file in files if file.suffix == ".py" and len(file.parts) == 1]
+    outermost = min(map(len, found), default=0)
+    names = [".".join(parts) for parts in found if len(parts) == outermost]
+    skipped = re.compile(r"_.*|tests?|docs|examples|setup")  # private, or packaged by mistake
+    return [_REAL_IMPORT.get(name, name) for name in names if not skipped.fullmatch(name)]
+
+
+def _try_imports(modules: list[str]) -> tuple[list[str], list[str]]:
+    """The modules that a new process can import, and the lines of its log."""
+    with tempfile.TemporaryDirectory() as empty:  # so that no file of the user's is imported
+        command = [sys.executable, "-c", _TRY_IMPORTS, *modules]
+        try:
+            output = check_output(command, cwd=empty, timeout=600, stdin=DEVNULL, stderr=DEVNULL)
+        except (CalledProcessError, TimeoutExpired) as error:
+            output = error.output or b""  # an import crashed or hung
+    log = output.decode(errors="replace").splitlines()
+    return [module for module in modules if f"imported {module}" in log], log
