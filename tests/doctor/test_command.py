@@ -11,8 +11,8 @@ import aidemo
 from aidemo.cli import app
 from aidemo.doctor import Finding, Report, diagnose
 from aidemo.doctor.environment import check_machine
+from aidemo.machine.engine import EngineState
 from aidemo.machine.facts import describe
-from aidemo.machine.probe import EngineState
 from aidemo.machine.resources import GIB, Gpu
 from tests.checks.models import cut
 

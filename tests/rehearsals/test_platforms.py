@@ -13,9 +13,9 @@ import zipfile
 import papermill
 import pytest
 
-from aidemo.machine import wheels
+from aidemo.machine import facts
 from aidemo.machine.facts import describe
-from aidemo.machine.install.recipes import cpu_recipe
+from aidemo.machine.install.plan import cpu_recipe
 from tests.machine.samples import WAITS, real_wheel
 from tools import bundle
 from tools.programs import micromamba
@@ -97,7 +97,7 @@ class Platform:
 def offer_engine(folder, monkeypatch):
     recipe = cpu_recipe(describe())
     wheel = real_wheel(folder / recipe.key)
-    wheels.record(wheel.parent, recipe)
+    facts.keep_wheel(wheel.parent, recipe)
     monkeypatch.setenv("AIDEMO_WHEELS", str(folder))
     monkeypatch.setenv("AIDEMO_BUILD", "1")
     return wheel
