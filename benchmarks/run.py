@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import aidemo
-from benchmarks import commands, decoding, header, waiting
+from benchmarks import commands, decoding, header, pictures, records, waiting
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -39,6 +39,15 @@ def workloads(source: str) -> dict[str, Workload]:
         "two-chats": Workload(waiting.two_chats, "s", all_three),
         "reopen": Workload(waiting.reopening, "s", ["aidemo", "reading it again"]),
         "many": Workload(waiting.many_prompts, "tokens/s", [*all_three, "llama-server, tuned"]),
+        "json": Workload(records.one_by_one, "s", all_three),
+        "json-right": Workload(records.fields_right, "%", all_three),
+        "json-many": Workload(records.many, "s", ["aidemo", "llama-server, tuned"]),
+        "photograph": Workload(pictures.first_answer, "s", ["llama.cpp", "transformers"]),
+        "follow-up": Workload(pictures.follow_up, "s", pair),
+        "tool": Workload(waiting.tool_answer, "s", ["aidemo", "llama-server"]),
+        "cancel": Workload(
+            partial(waiting.cancelling, source=source), "s", ["llama.cpp", "transformers"]
+        ),
         "draft-edit": Workload(partial(decoding.drafted, task="edit"), "tokens/s", drafts),
         "draft-prose": Workload(partial(decoding.drafted, task="prose"), "tokens/s", drafts),
         "prefill-512": Workload(partial(waiting.prefill, tokens=512), "s", pair),

@@ -1,10 +1,12 @@
 """Workloads that measure a wait. Each takes a contender, a model file and a seed."""
 
+import asyncio
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -151,6 +153,45 @@ def tenth_turn(who: str, model: str, seed: int, source: str) -> float:
     start = perf_counter()
     pipe([*chat.messages, {"role": "user", "content": inputs.question()}], max_new_tokens=1)
     return perf_counter() - start
+
+
+def tool_answer(who: str, model: str, seed: int) -> float:
+    """From a question to the first token of its answer, with one call between them."""
+
+    def weather(city: str) -> str:
+        """Today's weather in a city."""
+        return "Heavy rain"
+
+    cities = Inputs(model, seed).random.sample(["Oslo", "Lima", "Cairo", "Perth", "Kyoto"], 5)
+    with engine(who, model, 4096) as llm:
+        llm = llm if who == "aidemo" else aidemo.connect(llm.url)
+        chats = [aidemo.ChatSession(llm, tools=[weather], temperature=0) for _ in cities]
+        asks = [lambda text, _, chat=chat: islice(chat.stream(text), 1) for chat in chats]
+        waits = [
+            first_token(ask, f"Is it raining in {c}?", 1)
+            for ask, c in zip(asks, cities, strict=True)
+        ]
+    return statistics.median(waits[1:])
+
+
+def cancelling(who: str, model: str, seed: int, source: str) -> float:
+    """The longest of five waits for a cancelled turn to let go, while it reads a long prompt."""
+    inputs = Inputs(model, seed)
+    chat = aidemo.ChatSession(
+        aidemo.load(model if who == "llama.cpp" else source), handler=Handler()
+    )
+
+    async def once() -> float:
+        task = asyncio.create_task(chat.aask(inputs.text(3000)))
+        await asyncio.sleep(inputs.random.uniform(0.5, 1.5))
+        start = perf_counter()
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+        chat.reset()  # waits until the turn has really ended
+        return perf_counter() - start
+
+    return max(asyncio.run(once()) for _ in range(5))
 
 
 def chat_length(who: str, model: str, seed: int) -> float:

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from aidemo.chat.content import images
 from aidemo.chat.content.images import image_part, open_image
 from aidemo.quantize import quantize
 from tests.chat.serving import llama_server, local_server
+from tests.chat.test_llama import logits_of
 from tests.rehearsals import qwen
 
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -202,11 +204,13 @@ def test_qwens_positions_on_llama_cpp_match_the_librarys_handler(qwen_gguf):
     llm = aidemo.load(qwen_gguf, n_ctx=512, flash_attn=False)
     handler = MTMDChatHandler(str(llm.projector), verbose=False)
     theirs = Llama(llm.model_path, chat_handler=handler, n_ctx=512, verbose=False)
-    chat = session(llm, max_tokens=4)
-    for question, pictures in TURNS:
-        reply = chat.ask(question, images=pictures)
-        answer = theirs.create_chat_completion(chat.messages[:-1], max_tokens=4, temperature=0)
-        assert reply.text == answer["choices"][0]["message"]["content"].lstrip()
+    chat = session(llm, max_tokens=1)
+    with closing(theirs):
+        for question, pictures in TURNS:
+            reply = chat.ask(question, images=pictures)
+            theirs.create_chat_completion(chat.messages[:-1], max_tokens=1)
+            logits = [logits_of(model, model.ctx, -1) for model in (llm, theirs)]
+            np.testing.assert_allclose(*logits, atol=1)  # wrong positions are off by far more
     assert reply.prompt_tokens > 3 * 24 + 60 and reply.cached_tokens > 60
 
 
