@@ -1,6 +1,8 @@
 """Reads a transformers folder once: its JSON files, its weights' headers, and what is damaged."""
 
 import codecs
+import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from aidemo.files import damage
-from aidemo.files.safetensors import StoredTensor, read_safetensors
+from aidemo.files.damage import DamagedError
 from aidemo.wording import some
 
 # In the order in which transformers looks for them. It reads only the first that it finds.
@@ -26,6 +28,16 @@ LOADED_OTHER = re.compile(r".*\.(model|tiktoken|spm)|(merges|vocab)\.txt|chat_te
 REQUIRED_KEY = {INDEX: "weight_map", PICKLE_INDEX: "weight_map", "tokenizer.json": "model"}
 WHOLE_NUMBERS = ("vocab_size", "hidden_size", "num_hidden_layers", "eos_token_id", "pad_token_id")
 MAX_OTHER_JSON_BYTES = 5_000_000  # a larger one is a data set or a training log
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+_WIDTHS = {"F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I64": 8, "I8": 1, "U8": 1}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int = 0
 
 
 @dataclass
@@ -90,9 +102,9 @@ def number(value: Any) -> int:
     return value if isinstance(value, int) and value > 0 else 0
 
 
-def read_folder(path: Path, only: str = "[!.]*") -> Folder:
-    """`only` is a pattern of names. By default it skips hidden files, such as macOS's "._*"."""
-    names = {file.name for file in path.iterdir() if file.match(only) and not file.is_dir()}
+def read_folder(path: Path) -> Folder:
+    """Hidden files, such as macOS's "._*", are skipped."""
+    names = {file.name for file in path.iterdir() if file.match("[!.]*") and not file.is_dir()}
     folder = Folder(path, names)
     spare = folder.spare_json
     for name in sorted(names):
@@ -111,7 +123,7 @@ def read_folder(path: Path, only: str = "[!.]*") -> Folder:
 def _noting_damage(folder: Folder, name: str) -> Iterator[None]:
     try:
         yield
-    except (damage.DamagedError, OSError) as error:
+    except (DamagedError, OSError) as error:
         folder.damaged[name] = str(error)
 
 
@@ -120,7 +132,7 @@ def _read_json(folder: Folder, name: str) -> None:
     content = damage.parse_json(data)
     required = REQUIRED_KEY.get(name)
     if not isinstance(content, dict) or (required and not table(content.get(required))):
-        raise damage.DamagedError(
+        raise DamagedError(
             f"It is JSON, but not what {name} should hold: it starts with {data[:60]!r}. "
             "Unsure: a server's error message may have been saved in its place."
         )
@@ -129,9 +141,9 @@ def _read_json(folder: Folder, name: str) -> None:
     folder.json[name] = content  # kept in any case, so that a repair loses no edit
     if mistyped:
         values = some(f"{key} is {content.pop(key)!r}" for key in mistyped)
-        raise damage.DamagedError(f"{values}. Write whole numbers, with no quotes or point.")
+        raise DamagedError(f"{values}. Write whole numbers, with no quotes or point.")
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise damage.DamagedError(
+        raise DamagedError(
             "It starts with a byte order mark, which Windows editors add and transformers "
             "refuses. It must be saved as plain UTF-8."
         )
@@ -161,6 +173,38 @@ def _read_weights(folder: Folder) -> None:
                 damage.check_pickle(folder.path / name)
     if missing or folder.damaged.keys() & set(files):
         folder.tensors = {}  # or the lost tensors would be reported again, as a second fault
+
+
+def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """Its header: 8 bytes of length, then JSON. The tensors' bytes follow it."""
+    damage.check_start(path)
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if size > 8 and (start[8:] != b"{" or length > MAX_HEADER_BYTES):
+            raise DamagedError(f"It starts with {start!r}, so it is not a safetensors file.")
+        damage.check_size(size, 8 + length)
+        file.seek(8)
+        text = file.read(length)
+    tensors, promised = {}, 8 + length
+    try:
+        header = json.loads(text)
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            begin, end = (int(n) for n in entry["data_offsets"])
+            dtype, shape = str(entry["dtype"]), tuple(int(n) for n in entry["shape"])
+            if dtype in _WIDTHS and math.prod(shape) * _WIDTHS[dtype] != end - begin:
+                raise ValueError(f"the size of {name} does not fit its shape")
+            tensors[name] = StoredTensor(path.name, dtype, shape, end - begin)
+            promised = max(promised, 8 + length + end)
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise DamagedError(f"Its safetensors header is corrupt ({error}).") from error
+    damage.check_size(size, promised)
+    if size > promised:
+        evidence = f"It has {size - promised:,} bytes more than its header describes."
+        raise DamagedError(f"{evidence} Unsure: a resumed download may have appended a part twice.")
+    return tensors
 
 
 def missing_shards(names: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ import math
 import shutil
 
 from aidemo.checks import check_files
-from aidemo.files.safetensors import read_safetensors
+from aidemo.files.folder import read_safetensors
 from aidemo.hub.names import transformers_files
 
 WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "U32": 4, "U8": 1, "I64": 8, "BOOL": 1}
