@@ -21,8 +21,6 @@ def compare(
     ] = False,
 ) -> None:
     """Compare the size, speed and quality of versions of one model."""
-    from rich.console import Console
-
     import aidemo.compare
     from aidemo.files.atomic import building, refuse_to_replace
     from aidemo.machine.extras import require
@@ -42,12 +40,7 @@ def compare(
         repeats=repeats,
         trust_remote_code=trust_remote_code,
     )
-    if as_json:
-        print(comparison.to_json())
-    elif (console := Console()).is_terminal:
-        console.print(comparison)
-    else:
-        print(comparison)
+    print(comparison.to_json() if as_json else comparison)
     if plot:
         with building(plot) as unfinished:
             comparison.plot().savefig(unfinished, dpi=150)

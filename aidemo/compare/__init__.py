@@ -3,7 +3,6 @@
 print(compare("model-F16.gguf", "model-Q8_0.gguf", "model-Q4_0.gguf"))
 """
 
-import pickle
 import shutil
 import tempfile
 import time
@@ -11,13 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import permutations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from aidemo.compare import tokens
 from aidemo.compare.comparison import Comparison, short_labels
-from aidemo.compare.measure import DECODE_TOKENS, Trial, measure
-from aidemo.compare.quality import Difference, Result, scores
+from aidemo.compare.measure import DECODE_TOKENS, measure
+from aidemo.compare.quality import Difference, Result, scores, token_samples
 from aidemo.files.corpus import evaluation_text
 from aidemo.loading import fetch
 from aidemo.machine.platforms import home
@@ -50,9 +50,7 @@ def compare(
     from aidemo.quantize.summary import describe  # late, so that the measured process lacks it
 
     names = [str(model) for model in (reference, *models)]
-    given = labels or short_labels(names)
-    # Differences are found by label, so one that comes again gets its place in the list.
-    labels = [f"{each} ({n + 1})" if each in given[:n] else each for n, each in enumerate(given)]
+    labels = short_labels(names, labels)
     if len(labels) != len(names):
         raise ValueError(f"Give {len(names)} labels: the reference's, then one for each model.")
     if not MIN_WINDOW <= window <= MAX_WINDOW:
@@ -69,52 +67,46 @@ def compare(
     if empty := [name for name, size in zip(names, sizes, strict=True) if not size.weights]:
         fix = "Give a GGUF file or a save_pretrained() folder."
         raise FileNotFoundError(f"{empty[0]} has no model.safetensors. {fix}")
-    vocabulary_size = tokens.shared_vocabulary_size(paths, names, trust_remote_code)
+    vocabulary = tokens.shared_vocabulary_size(paths, names, trust_remote_code)
     ids, first_token = tokens.tokenize(paths[0], content, trust_remote_code)
     windows = tokens.cut_windows(ids[:max_tokens], window, first_token)
 
-    home().mkdir(parents=True, exist_ok=True)
-    for file in home().glob(".comparing-*/job.pickle"):
-        with suppress(OSError):  # A killed run left these. A running one writes far more often.
-            if time.time() - file.stat().st_mtime > 24 * 3600:
-                shutil.rmtree(file.parent)
-    # Not the system's temporary folder, which may be kept in memory or on a small disk.
-    with tempfile.TemporaryDirectory(prefix=".comparing-", dir=home().absolute()) as scratch:
-        logits = Path(scratch, "reference.logits")
-        trials = [
-            Trial(path.absolute(), index == 0, logits, vocabulary_size, repeats, trust_remote_code)
-            for index, path in enumerate(paths)
-        ]
-        rounds = plan_rounds(windows, vocabulary_size, MAX_SCRATCH_BYTES)
-        for number, part in enumerate(rounds, 1):
-            note = f" (round {number} of {len(rounds)})" if len(rounds) > 1 else ""
-            trials = [_run(t, part, label + note) for t, label in zip(trials, labels, strict=True)]
+    costs, samples = _measure_all(paths, labels, windows, vocabulary, repeats, trust_remote_code)
     count, results = len(windows), []
-    for name, label, size, trial in zip(names, labels, sizes, trials, strict=True):
-        facts = trial.cost | scores(trial.quality, count)
-        facts.update(bytes=size.bytes, bits_per_weight=size.bits_per_weight)
-        results.append(Result(name=name, label=label, **facts))
+    for name, label, size, cost, ours in zip(names, labels, sizes, costs, samples, strict=True):
+        cost.update(bytes=size.bytes, bits_per_weight=size.bits_per_weight)
+        results.append(Result(name=name, label=label, **cost, **scores(ours, count)))
+    # Subtracting token by token cancels the error that the text causes.
     differences = [
-        Difference(model=a, other=b, **scores(ours.quality, count, minus=theirs.quality))
-        for (a, ours), (b, theirs) in permutations(zip(labels, trials, strict=True), 2)
+        Difference(model=a, other=b, **scores(ours - theirs, count))
+        for (a, ours), (b, theirs) in permutations(zip(labels, samples, strict=True), 2)
     ]
-    return Comparison(results, window, count, len(trials[0].quality.kl), differences)
+    return Comparison(results, window, count, samples[0].shape[1], differences)
 
 
-def plan_rounds(windows: np.ndarray, vocabulary_size: int, max_bytes: int) -> list[np.ndarray]:
-    """Groups of windows whose float32 logits fit in `max_bytes`; at least one window in each."""
-    window_bytes = tokens.scored_per_window(windows.shape[1]) * vocabulary_size * 4
-    step = max(max_bytes // window_bytes, 1)
-    return [windows[start : start + step] for start in range(0, len(windows), step)]
-
-
-def _run(trial: Trial, windows: np.ndarray, label: str) -> Trial:
-    # Pickle is safe here: the file is our own, in a folder that only this user can open.
-    file = trial.reference_logits.with_name("job.pickle")
-    file.write_bytes(pickle.dumps((trial, windows)))
-    with progress_bar(f"Measuring {label}") as show:
-        try:
-            run_step(measure, show, file=file)
-        except RuntimeError as error:
-            raise RuntimeError(f"{label} could not be measured. {error}") from None
-    return pickle.loads(file.read_bytes())
+def _measure_all(
+    paths: list[Path], labels: list[str], windows: np.ndarray, size: int, repeats: int, trust: bool
+) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
+    """Each model's cost and samples. A round takes as many windows as fit on the disk."""
+    home().mkdir(parents=True, exist_ok=True)
+    for folder in home().glob(".comparing-*"):
+        with suppress(OSError):  # A killed run left these. A running one renews its own each round.
+            if time.time() - folder.stat().st_mtime > 24 * 3600:
+                shutil.rmtree(folder)
+    rounds = tokens.plan_rounds(windows, size, MAX_SCRATCH_BYTES)
+    costs: dict[int, dict[str, Any]] = {}
+    scored: list[list[list[float]]] = [[] for _ in paths]
+    for number, part in enumerate(rounds, 1):
+        note = f" (round {number} of {len(rounds)})" if len(rounds) > 1 else ""
+        # Not the system's temporary folder, which may be kept in memory or on a small disk.
+        with tempfile.TemporaryDirectory(prefix=".comparing-", dir=home().absolute()) as scratch:
+            job = part, Path(scratch, "logits"), size, repeats if number == 1 else 0, trust
+            for index, label in enumerate(labels):
+                try:
+                    with progress_bar(f"Measuring {label}{note}") as show:
+                        cost, rows = run_step(measure, show, paths[index].absolute(), *job)
+                except RuntimeError as error:
+                    raise RuntimeError(f"{label} could not be measured. {error}") from None
+                costs.setdefault(index, cost)
+                scored[index] += rows
+    return list(costs.values()), [token_samples(rows) for rows in scored]

@@ -1,18 +1,16 @@
-"""The result of a comparison, as plain data, a table and JSON."""
+"""The result of a comparison, as plain data, JSON, tables and a plot."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
-from rich import box
-from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len, set_cell_size
 
-from aidemo.compare.plot import plot
 from aidemo.compare.quality import MIN_WINDOWS, Difference, Result, Scores
+from aidemo.machine.extras import require
 from aidemo.wording import printable
 
 
@@ -24,7 +22,7 @@ class Comparison:
     window: int
     windows: int
     scored_tokens: int
-    differences: list[Difference] = field(default_factory=list)  # every pair, in both orders
+    differences: list[Difference]  # every pair, in both orders
 
     def difference(self, model: str, other: str) -> Difference:
         """How `model` differs from `other`, given their labels."""
@@ -38,44 +36,55 @@ class Comparison:
 
     def plot(self) -> Any:
         """A matplotlib figure: quality against size, and speed if it was timed."""
-        return plot(self.models)
+        require("notebook")
+        import matplotlib.pyplot as plt
 
-    def __rich__(self) -> Group:
-        # Engines are numbered and named below the table, so that it fits in 80 columns.
-        engines = list(dict.fromkeys(model.runs_on for model in self.models))
-        costs = [_cost_row(model, engines.index(model.runs_on) + 1) for model in self.models]
-        ranked = [model.label for model in sorted(self.models, key=lambda model: model.kl)]
-        steps = [self.difference(worse, better) for better, worse in pairwise(ranked)]
-        few = f", too small under {MIN_WINDOWS} windows" if self.windows < MIN_WINDOWS else ""
+        timed = self.models[0].decode_tokens_per_s is not None
+        layout: Any = [["quality"] * 2, ["prefill", "decode"]] if timed else [["quality"]]
+        size = (7.5, 7.0 if timed else 4.0)
+        # Labels are file names, in which a $ must not start a formula.
+        style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+        with plt.rc_context(style):
+            figure, axes = plt.subplot_mosaic(layout, figsize=size, dpi=80, layout="constrained")
+            _draw_quality(axes["quality"], self.models, self._engines)
+            if timed:
+                _draw_speeds(axes["prefill"], axes["decode"], self.models, self._engines)
+        # Or a notebook would show it twice: as an open figure, and as the value of the cell.
+        plt.close(figure)
+        return figure
+
+    @property
+    def _engines(self) -> list[str]:
+        return list(dict.fromkeys(model.runs_on for model in self.models))
+
+    def __repr__(self) -> str:
         quality = [
             {"Model": m.label, "MB": _megabytes(m.bytes), "Bits": f"{m.bits_per_weight:.2f}"}
             | _score_cells(m)
             for m in self.models
         ]
-        gaps = [{"Difference": f"{s.model} - {s.other}"} | _score_cells(s) for s in steps]
         scored = f"{self.scored_tokens:,} tokens scored, in {self.windows} x {self.window}."
-        noise = "Each model minus the next better by KL. Under twice its ±, it may be noise.\n"
-        return Group(
-            _table(quality),
-            Text(f"{scored} ± is a standard error{few}.\n"),
-            Group(_table(gaps), Text(noise)) if gaps else Group(),
-            _table(costs),
-            Text("Speeds are in tokens/s. ± is the deviation between repeats."),
-            *(Text(f"Engine {number}: {engine}") for number, engine in enumerate(engines, 1)),
-        )
-
-    def __repr__(self) -> str:
-        console = Console(width=100, color_system=None, force_jupyter=False)
-        with console.capture() as capture:
-            console.print(self)
-        return "\n".join(line.rstrip() for line in capture.get().splitlines())
+        few = f", too small under {MIN_WINDOWS} windows" if self.windows < MIN_WINDOWS else ""
+        lines = [*_table(quality), f"{scored} ± is a standard error{few}.\n"]
+        ranked = [model.label for model in sorted(self.models, key=lambda model: model.kl)]
+        if steps := [self.difference(worse, better) for better, worse in pairwise(ranked)]:
+            gaps = [{"Difference": f"{s.model} - {s.other}"} | _score_cells(s) for s in steps]
+            noise = "Each model minus the next better by KL. Under twice its ±, it may be noise.\n"
+            lines += [*_table(gaps), noise]
+        # Engines are numbered and named below the table, so that it fits in 80 columns.
+        lines += _table([_cost_row(m, self._engines.index(m.runs_on) + 1) for m in self.models])
+        lines.append("Speeds are in tokens/s. ± is the deviation between repeats.")
+        lines += [f"Engine {number}: {engine}" for number, engine in enumerate(self._engines, 1)]
+        return "\n".join(lines)
 
 
-def short_labels(names: list[str]) -> list[str]:
-    """The last part of each name, or the whole name where two would look alike."""
+def short_labels(names: list[str], given: Sequence[str] | None = None) -> list[str]:
+    """Those given, or the last part of each name: the whole name where two would look alike."""
     ends = {name: PurePath(name).name or name for name in names}
     taken = list(ends.values())
-    return [printable(ends[name] if taken.count(ends[name]) == 1 else name) for name in names]
+    given = given or [printable(ends[n] if taken.count(ends[n]) == 1 else n) for n in names]
+    # Differences are found by label, so one that comes again gets its place in the list.
+    return [f"{each} ({n + 1})" if each in given[:n] else each for n, each in enumerate(given)]
 
 
 def _score_cells(scores: Scores) -> dict[str, str]:
@@ -98,16 +107,17 @@ def _cost_row(model: Result, engine_number: int) -> dict[str, str]:
     }
 
 
-def _table(rows: list[dict[str, str]]) -> Table:
-    """Columns that are empty for every model are left out."""
-    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(headings[0], overflow="fold")
-    for heading in headings[1:]:
-        table.add_column(heading, justify="right", no_wrap=True)
-    for row in rows:
-        table.add_row(*(Text(row[heading]) for heading in headings))
-    return table
+def _table(rows: list[dict[str, str]]) -> list[str]:
+    """Names on the left, numbers on the right. A column that is empty in every row is left out."""
+    headings = {heading: heading for heading in rows[0] if any(row[heading] for row in rows)}
+    # A Chinese character is two cells wide.
+    widths = {key: max(cell_len(row[key]) for row in [headings, *rows]) for key in headings}
+    name, *numbers = headings
+    lines = []
+    for row in [headings, *rows]:
+        cells = [row[key].rjust(widths[key]) for key in numbers]
+        lines.append("  ".join([set_cell_size(row[name], widths[name]), *cells]))
+    return [lines[0], "─" * cell_len(lines[0]), *lines[1:]]
 
 
 def _with_spread(value: float | None, spread: float | None, digits: int) -> str:
@@ -116,3 +126,33 @@ def _with_spread(value: float | None, spread: float | None, digits: int) -> str:
 
 def _megabytes(size: int | None) -> str:
     return "" if size is None else f"{size / 1e6:,.0f}"
+
+
+def _draw_quality(ax: Any, models: list[Result], engines: list[str]) -> None:
+    for number, engine in enumerate(engines):
+        points = [(m.bytes / 1e6, m.kl, m.kl_se) for m in models if m.runs_on == engine]
+        ax.errorbar(*zip(*points, strict=True), fmt="o", color=f"C{number}", label=engine)
+    ax.set(xlabel="file size (MB)", ylabel="KL divergence from the reference")
+    ax.set_title("Lower and further left is better")
+    ax.margins(x=0.15, y=0.1)
+    ax.legend(fontsize="small")
+    # GPTQ and AWQ often land on one spot, so a label moves up to clear its neighbours.
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    width, line = right - left, (top - bottom) / 20
+    placed: list[tuple[float, float]] = []
+    for model in sorted(models, key=lambda model: model.kl):
+        x = model.bytes / 1e6
+        y = max([model.kl, *(y + line for other_x, y in placed if abs(other_x - x) < width / 8)])
+        ax.text(x + width / 70, y, model.label, va="center", fontsize="small")
+        placed.append((x, y))
+
+
+def _draw_speeds(prefill: Any, decode: Any, models: list[Result], engines: list[str]) -> None:
+    for y, model in enumerate(models):
+        color = f"C{engines.index(model.runs_on)}"
+        prefill.barh(y, model.prefill_tokens_per_s, xerr=model.prefill_sd, color=color)
+        decode.barh(y, model.decode_tokens_per_s, xerr=model.decode_sd, color=color)
+    downwards = (len(models) - 0.5, -0.5)
+    prefill.set_yticks(range(len(models)), [model.label for model in models])
+    prefill.set(xlabel="prefill (tokens/s)", ylim=downwards)
+    decode.set(xlabel="decode (tokens/s)", ylim=downwards, yticks=[])

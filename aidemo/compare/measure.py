@@ -1,17 +1,16 @@
 """Measure one model. This runs in a child process, so the memory that it finds is this model's."""
 
-import pickle
 import re
 import sys
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
-from aidemo.compare.quality import Quality
+from aidemo.compare.quality import score_token
 from aidemo.compare.tokens import scored_per_window
 from aidemo.loading import load
 from aidemo.machine.resources import gpus
@@ -20,40 +19,23 @@ from aidemo.runtime.logits import LlamaLogits, Logits, TransformersLogits
 PREFILL_TOKENS, DECODE_TOKENS = 128, 16
 
 
-@dataclass
-class Trial:
-    """One model's work. The child process reads it from a file and writes it back filled in."""
-
-    path: Path
-    is_reference: bool
-    reference_logits: Path
-    vocabulary_size: int
-    repeats: int
-    trust_remote_code: bool
-    quality: Quality = field(default_factory=Quality)
-    cost: dict[str, Any] = field(default_factory=dict)  # a Result's speed and memory
-
-
-def measure(file: str) -> None:
-    trial, windows = pickle.loads(Path(file).read_bytes())
+def measure(
+    path: Path, windows: np.ndarray, logits_file: Path, vocabulary: int, repeats: int, trust: bool
+) -> tuple[dict[str, Any], list[list[float]]]:
+    """A Result's speed and memory, and the scores of each token."""
     free_before, start = sum(gpu.free_bytes for gpu in gpus()), time.perf_counter()
     engine: Logits  # loaded by `load`, so that its speed is the one that a user would get
-    if trial.path.is_dir():
-        pipeline = load(trial.path, trust_remote_code=trial.trust_remote_code)
-        engine = TransformersLogits(pipeline.model)
+    if path.is_dir():
+        engine = TransformersLogits(load(path, trust_remote_code=trust).model)
     else:
-        engine = LlamaLogits(load(trial.path, n_ctx=windows.shape[1], n_batch=windows.shape[1]))
-    if not trial.cost:
-        trial.cost = {"load_s": time.perf_counter() - start}
-        trial.cost |= {"engine": engine.name, "device": engine.device}
-        trial.cost |= _speeds(engine, windows[0].tolist(), trial.repeats)
-        # Before scoring, whose logits for hundreds of tokens at once no chat would need.
-        trial.cost["peak_memory_bytes"] = peak_memory()
-        if engine.on_gpu and free_before:
-            free_now = sum(gpu.free_bytes for gpu in gpus())
-            trial.cost["gpu_memory_bytes"] = max(free_before - free_now, 0)
-    _score(engine, windows, trial)
-    Path(file).write_bytes(pickle.dumps(trial))
+        engine = LlamaLogits(load(path, n_ctx=windows.shape[1], n_batch=windows.shape[1]))
+    cost = {"load_s": time.perf_counter() - start, "engine": engine.name, "device": engine.device}
+    cost |= _speeds(engine, windows[0].tolist(), repeats)
+    # Before scoring, whose logits for hundreds of tokens at once no chat would need.
+    cost["peak_memory_bytes"] = peak_memory()
+    if engine.on_gpu and free_before:
+        cost["gpu_memory_bytes"] = max(free_before - sum(gpu.free_bytes for gpu in gpus()), 0)
+    return cost, list(_score(engine, windows, logits_file, vocabulary))
 
 
 def _speeds(engine: Logits, ids: list[int], repeats: int) -> dict[str, float]:
@@ -79,23 +61,23 @@ def _speeds(engine: Logits, ids: list[int], repeats: int) -> dict[str, float]:
     return speeds | {"decode_tokens_per_s": fmean(decode), "decode_sd": stdev(decode)}
 
 
-def _score(engine: Logits, windows: np.ndarray, trial: Trial) -> None:
-    """The reference writes its logits to a file; the others read them back a row at a time."""
-    scored = scored_per_window(windows.shape[1])
-    with trial.reference_logits.open("wb" if trial.is_reference else "rb") as file:
+def _score(engine: Logits, windows: np.ndarray, path: Path, size: int) -> Iterator[list[float]]:
+    """The reference runs first and writes its logits to `path`. The others read them back."""
+    scored, is_reference = scored_per_window(windows.shape[1]), not path.exists()
+    with path.open("wb" if is_reference else "rb") as file:
         for number, window in enumerate(windows, 1):
             engine.reset()
             # The last row would predict a token outside the window.
-            rows = engine.read(window.tolist(), keep=scored + 1)[:-1, : trial.vocabulary_size]
+            rows = engine.read(window.tolist(), keep=scored + 1)[:-1, :size]
             if not np.isfinite(rows).all():
                 raise ValueError("Its logits are not finite. `aidemo doctor --run` looks for why.")
             for logits, next_token in zip(rows, window[-scored:], strict=True):
                 reference = logits
-                if trial.is_reference:
+                if is_reference:
                     file.write(logits.tobytes())
                 else:
                     reference = np.frombuffer(file.read(logits.nbytes), dtype=np.float32)
-                trial.quality.add(logits, reference, next_token)
+                yield score_token(logits, reference, next_token)
             print(f"\n[{number}/{len(windows)}]")
 
 

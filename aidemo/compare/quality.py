@@ -1,9 +1,7 @@
 """From logits to perplexity, KL divergence and top-1 agreement, one token at a time."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,36 +9,22 @@ import numpy as np
 MIN_WINDOWS = 4  # fewer say too little about how much windows differ
 
 
-def standard_error(samples: Sequence[float] | np.ndarray, windows: int) -> float:
+def standard_error(samples: np.ndarray, windows: int) -> float:
     """Of the mean of one score per token. The true mean is within two of these 19 times in 20.
 
     Tokens in one window share a subject, and are easy or hard together. So a window is one sample.
     """
-    means = [part.mean() for part in np.array_split(np.array(samples), max(windows, MIN_WINDOWS))]
+    means = [part.mean() for part in np.array_split(samples, max(windows, MIN_WINDOWS))]
     # A deviation taken from few samples is itself uncertain. This is Student's t, to within 1%.
     widening = (len(means) - 1) / (len(means) - 2.2)
     return float(widening * np.std(means, ddof=1) / math.sqrt(len(means)))
 
 
-@dataclass
-class Quality:
-    """One number in each list for every scored token."""
-
-    surprise: list[float] = field(default_factory=list)  # -log p(the token that really came next)
-    kl: list[float] = field(default_factory=list)
-    top1: list[float] = field(default_factory=list)
-
-    def add(self, logits: np.ndarray, reference_logits: np.ndarray, next_token: int) -> None:
-        """Score one prediction. KL is exact: it sums over the whole vocabulary."""
-        log_p, log_q = log_softmax(reference_logits), log_softmax(logits)
-        self.surprise.append(-float(log_q[next_token]))
-        self.kl.append(float(np.sum(np.exp(log_p) * (log_p - log_q))))
-        self.top1.append(float(log_p.argmax() == log_q.argmax()))
-
-    @property
-    def perplexity(self) -> float:
-        # A ruined model can overflow exp(), and JSON has no way to write infinity.
-        return math.exp(min(fmean(self.surprise), 600))
+def score_token(logits: np.ndarray, reference: np.ndarray, next_token: int) -> list[float]:
+    """One prediction's surprise at the real next token, its exact KL, and its top-1 agreement."""
+    log_p, log_q = log_softmax(reference), log_softmax(logits)
+    kl = np.sum(np.exp(log_p) * (log_p - log_q))
+    return [-float(log_q[next_token]), float(kl), float(log_p.argmax() == log_q.argmax())]
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -92,15 +76,17 @@ class Difference(Scores):
     other: str
 
 
-def scores(ours: Quality, windows: int, minus: Quality | None = None) -> dict[str, Any]:
-    """The fields of Scores. Subtracting token by token cancels the error that the text causes."""
+def token_samples(scored_tokens: list[list[float]]) -> np.ndarray:
+    """Three rows, with a column for each token. Their means are perplexity, KL and top-1."""
+    surprise, kl, top1 = np.transpose(scored_tokens)
+    # A ruined model could overflow, and JSON has no way to write infinity.
+    perplexity = math.exp(min(surprise.mean(), 300))
     # A change in the mean surprise changes a perplexity in proportion to its size.
-    perplexity, effects = ours.perplexity, ours.perplexity * np.array(ours.surprise)
-    kl, top1 = np.array(ours.kl), np.array(ours.top1)
-    if minus:
-        perplexity -= minus.perplexity
-        effects = effects - minus.perplexity * np.array(minus.surprise)
-        kl, top1 = kl - minus.kl, top1 - minus.top1
-    samples = {"perplexity": effects, "kl": kl, "top1": top1}
-    errors = {f"{name}_se": standard_error(each, windows) for name, each in samples.items()}
-    return {"perplexity": perplexity, "kl": fmean(kl), "top1": fmean(top1), **errors}
+    return np.array([perplexity * (1 + surprise - surprise.mean()), kl, top1])
+
+
+def scores(samples: np.ndarray, windows: int) -> dict[str, Any]:
+    """The fields of Scores, from one model's `token_samples` or the difference of two models'."""
+    rows = dict(zip(("perplexity", "kl", "top1"), samples, strict=True))
+    errors = {f"{name}_se": standard_error(row, windows) for name, row in rows.items()}
+    return {name: float(row.mean()) for name, row in rows.items()} | errors

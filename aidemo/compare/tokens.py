@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,19 @@ from aidemo.files.gguf import read_model
 from aidemo.loading import explained, load
 from aidemo.machine.extras import require
 
-Vocabulary = list[str | None]  # by token id; None where an id is only padding
 
-
-def read_vocabulary(path: Path, trust_remote_code: bool = False) -> Vocabulary:
-    """A model's tokens, spelled the same way whether it is a GGUF file or a folder."""
+def read_vocabulary(path: Path, trust_remote_code: bool = False) -> list[str | None]:
+    """A model's tokens by id, spelled alike in a GGUF file and a folder. Padding is None."""
     if path.is_dir():
         ids = _folder_tokenizer(path, trust_remote_code).get_vocab()
         by_id = {index: token for token, index in ids.items()}
         # A tokenizer may know tokens that the model has no row for, such as an image marker.
-        config = read_folder(path, only="config.json").config
-        size = min(max(by_id) + 1, config.get("vocab_size") or len(by_id))
-        return without_padding([by_id.get(index) for index in range(size)])
-    if not (tokens := read_model(path).metadata.get("tokenizer.ggml.tokens")):
+        size = min(max(by_id) + 1, read_folder(path).config.get("vocab_size") or len(by_id))
+        tokens = [by_id.get(index) for index in range(size)]
+    elif not (tokens := read_model(path).metadata.get("tokenizer.ggml.tokens", [])):
         raise ValueError(f"{path.name} holds no vocabulary. Give a language model's GGUF file.")
-    return without_padding(tokens)
-
-
-def without_padding(tokens: Sequence[str | None]) -> Vocabulary:
-    """Undo what llama.cpp's converter does to a vocabulary.
-
-    Many models have more output rows than tokens, to reach a round number. The converter names
-    each spare row [PAD<id>], and writes SentencePiece's "▁" as a space in added tokens.
-    """
+    # Many models have more output rows than tokens, to reach a round number. llama.cpp's converter
+    # names each spare row [PAD<id>], and writes SentencePiece's "▁" as a space in added tokens.
     vocabulary = [
         None if token in (None, f"[PAD{index}]") else str(token).replace("▁", " ")
         for index, token in enumerate(tokens)
@@ -44,24 +35,17 @@ def without_padding(tokens: Sequence[str | None]) -> Vocabulary:
     return vocabulary
 
 
-def difference(reference: Vocabulary, other: Vocabulary) -> str | None:
-    """How two vocabularies differ, in words, or None if each id means the same in both."""
-    if len(reference) != len(other):
-        return f"it has {len(other):,} tokens, not {len(reference):,}"
-    for index, (expected, found) in enumerate(zip(reference, other, strict=True)):
-        if expected != found:
-            return f"its token {index} is {found!r:.40}, not {expected!r:.40}"
-    return None
-
-
 def shared_vocabulary_size(paths: list[Path], names: list[str], trust_remote_code: bool) -> int:
+    """How many tokens the models have. Raises unless each id means the same in all of them."""
     expected = read_vocabulary(paths[0], trust_remote_code)
     for path, name in zip(paths[1:], names[1:], strict=True):
-        if how := difference(expected, read_vocabulary(path, trust_remote_code)):
-            raise ValueError(
-                f"{name} has a different vocabulary from {names[0]}: {how}. Scores per token "
-                "would mean nothing. Compare versions of one model, or models of one family."
-            )
+        pairs = zip_longest(read_vocabulary(path, trust_remote_code), expected)
+        for index, (found, wanted) in enumerate(pairs):
+            if found != wanted:
+                raise ValueError(
+                    f"{name} has a different vocabulary from {names[0]}: its token {index} is "
+                    f"{found!r:.40}, not {wanted!r:.40}. Compare versions of one model or family."
+                )
     return len(expected)
 
 
@@ -94,6 +78,12 @@ def cut_windows(ids: Sequence[int], size: int, first_token: int | None) -> np.nd
 def scored_per_window(size: int) -> int:
     """The first half of a window is only context, so that no guess is made from nothing."""
     return size - size // 2 - 1
+
+
+def plan_rounds(windows: np.ndarray, vocabulary_size: int, max_bytes: int) -> list[np.ndarray]:
+    """Groups of windows whose float32 logits fit in `max_bytes`; at least one window in each."""
+    step = max(max_bytes // (scored_per_window(windows.shape[1]) * vocabulary_size * 4), 1)
+    return [windows[start : start + step] for start in range(0, len(windows), step)]
 
 
 def _folder_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

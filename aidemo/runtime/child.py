@@ -4,15 +4,16 @@ The converter, llama.cpp and gptqmodel print megabytes, ignore Ctrl-C inside nat
 keep their memory. A child process can be read, killed, and gives everything back when it ends.
 """
 
-import json
 import os
+import pickle
 import re
 import subprocess
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,37 +46,36 @@ def progress_bar(label: str) -> Iterator[OnProgress]:
         yield lambda fraction: bar.update(task, completed=fraction)
 
 
-def fraction_done(line: str) -> float | None:
-    """How far a step is, if this line of its log says so."""
-    if not (match := _PROGRESS.match(line)):
-        return None
-    done, total, percent = match.groups()
-    return int(percent) / 100 if percent else int(done) / max(int(total), 1)
+def run_step(step: Callable[..., Any], on_progress: OnProgress, *args: Any, **named: Any) -> Any:
+    """Give the result of `step(*args, **named)`, called in a child. Paths must be absolute."""
+    # Pickle is safe here: the file is our own, in a folder that only this user can open.
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Path(scratch, "job.pickle")
+        job.write_bytes(pickle.dumps(partial(step, *args, **named)))
+        _follow([sys.executable, "-u", "-m", __name__, str(job)], on_progress)
+        return pickle.loads(job.read_bytes())
 
 
-def run_step(step: Callable[..., None], on_progress: OnProgress, **arguments: Any) -> None:
-    """Call `step(**arguments)` in a child process. Paths must be absolute and arrive as text."""
+def _follow(command: list[str], on_progress: OnProgress) -> None:
     last_lines: deque[str] = deque(maxlen=4)
     with subprocess.Popen(
-        [sys.executable, "-u", "-m", __name__, step.__module__, step.__name__],
+        command,
         # Python imports from the working folder, which must not be one that holds a model's code.
         cwd=Path(__file__).parents[2],
         env=os.environ | {"PYTHONUTF8": "1"},
-        stdin=subprocess.PIPE,
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
     ) as child:
-        assert child.stdin and child.stdout
         try:
-            with child.stdin:
-                json.dump(arguments, child.stdin, default=str)
-            for line in child.stdout:
+            for line in child.stdout or ():
                 if os.environ.get("AIDEMO_DEBUG"):
                     print(line, end="", file=sys.stderr)
-                if (fraction := fraction_done(line)) is not None:
-                    on_progress(fraction)
+                if match := _PROGRESS.match(line):
+                    done, total, percent = match.groups()
+                    on_progress(int(percent) / 100 if percent else int(done) / max(int(total), 1))
                 elif text := printable(line).strip():
                     last_lines.append(text[:500])
         except BaseException:
@@ -94,7 +94,9 @@ def run_step(step: Callable[..., None], on_progress: OnProgress, **arguments: An
 
 if __name__ == "__main__":
     try:
-        getattr(import_module(sys.argv[1]), sys.argv[2])(**json.load(sys.stdin))
+        job = Path(sys.argv[1])
+        call = pickle.loads(job.read_bytes())
+        job.write_bytes(pickle.dumps(call()))
     except Exception as error:
         if os.environ.get("AIDEMO_DEBUG"):
             raise

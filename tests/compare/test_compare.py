@@ -36,8 +36,8 @@ def comparison(small_gguf, coarse_gguf, workspace):
     (workspace / "plot.png").write_text("an earlier plot")
     options.append("--overwrite")
     (abandoned := workspace / "home" / ".comparing-killed").mkdir(parents=True)
-    (abandoned / "job.pickle").touch()
-    os.utime(abandoned / "job.pickle", (0, 0))
+    (abandoned / "logits").touch()
+    os.utime(abandoned, (0, 0))
     imports = os.pathsep.join([str(workspace), str(Path(aidemo.__file__).parents[1])])
     done = subprocess.run(
         [sys.executable, "-m", "aidemo", "compare", small_gguf, coarse_gguf, small_gguf, *options],
@@ -119,6 +119,12 @@ def test_names_stay_text_in_tables_and_plots(comparison, tmp_path):
     assert "[red]$\\x$" in str(odd)
     assert "\x1b" not in str(odd)
     odd.plot().savefig(tmp_path / "odd.png")
+
+
+def test_columns_line_up_beside_chinese_labels(comparison):
+    models = [replace(comparison.models[0], label="原来的模型")]
+    table = str(replace(comparison, models=models)).splitlines()[:3]
+    assert [len(line) for line in table] == [len(table[0]), len(table[0]), len(table[0]) - 5]
 
 
 def test_labels_tell_models_apart():

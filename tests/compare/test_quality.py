@@ -3,29 +3,34 @@ import math
 import numpy as np
 import pytest
 
-from aidemo.compare.quality import Quality, Scores, scores, standard_error
+from aidemo.compare.quality import Scores, score_token, scores, standard_error, token_samples
 
 
 def test_scores_of_a_case_worked_by_hand():
-    quality = Quality()
-    quality.add(np.log([0.25, 0.5, 0.25]), np.log([0.5, 0.25, 0.25]), next_token=0)
-    quality.add(np.log([0.9, 0.05, 0.05]), np.log([0.5, 0.25, 0.25]), next_token=1)
+    rows = [
+        score_token(np.log([0.25, 0.5, 0.25]), np.log([0.5, 0.25, 0.25]), next_token=0),
+        score_token(np.log([0.9, 0.05, 0.05]), np.log([0.5, 0.25, 0.25]), next_token=1),
+    ]
+    perplexity, kl, top1 = token_samples(rows)
     first, second = 0.25 * math.log(2), 0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5)
-    assert quality.kl == pytest.approx([first, second])
-    assert quality.perplexity == pytest.approx(math.sqrt(4 * 20))
-    assert quality.top1 == [0, 1]
+    assert kl == pytest.approx([first, second])
+    assert perplexity.mean() == pytest.approx(math.sqrt(4 * 20))
+    assert top1.tolist() == [0, 1]
+
+
+def test_a_ruined_models_scores_stay_finite():
+    samples = token_samples([[1000.0 * n, 1, 0] for n in range(8)])
+    assert all(map(math.isfinite, scores(samples, 4).values()))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_kl_is_never_negative_and_ignores_a_shift(seed):
     random = np.random.default_rng(seed)
     p, q = random.normal(size=(2, random.integers(2, 5000))) * 10 ** random.uniform(-1, 3)
-    different, shifted = Quality(), Quality()
-    different.add(q, p, 0)
-    shifted.add(p + 1000, p, 0)
-    assert 0 <= different.kl[0] < math.inf
-    assert math.isfinite(different.perplexity)
-    assert shifted.kl[0] == pytest.approx(0, abs=1e-9)
+    perplexity, kl, _ = token_samples([score_token(q, p, 0), score_token(p + 1000, p, 0)])
+    assert 0 <= kl[0] < math.inf
+    assert math.isfinite(perplexity.mean())
+    assert kl[1] == pytest.approx(0, abs=1e-9)
 
 
 def related_scores(random, windows):
@@ -45,13 +50,14 @@ def test_a_differences_error_is_calibrated_and_leaves_out_what_the_text_gives_to
     random, held = np.random.default_rng(0), []
     for _ in range(500):
         text = 3 + related_scores(random, 4)
-        a, b = (Quality(*[list(text + 0.1 * related_scores(random, 4))] * 3) for _ in range(2))
-        found = Scores(**scores(a, 4, minus=b))
+        models = [text + 0.1 * related_scores(random, 4) for _ in range(2)]
+        a, b = (token_samples(np.transpose([model] * 3)) for model in models)
+        found = Scores(**scores(a - b, 4))
         held.append(
             [
                 abs(found.kl) < 2 * found.kl_se,
                 abs(found.perplexity) < 2 * found.perplexity_se,
-                found.kl_se < standard_error(a.kl, 4) / 2,
+                found.kl_se < scores(a, 4)["kl_se"] / 2,
             ]
         )
     assert np.mean(held, axis=0) == pytest.approx([0.95] * 3, abs=0.03)

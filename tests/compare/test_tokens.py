@@ -1,21 +1,35 @@
+import gguf
 import numpy as np
 import pytest
 
-from aidemo.compare import plan_rounds
 from aidemo.compare.tokens import (
     cut_windows,
-    difference,
+    plan_rounds,
     read_vocabulary,
+    shared_vocabulary_size,
     tokenize,
-    without_padding,
 )
 from aidemo.hub.llama_source import llama_source
 
 
-def test_padding_rows_and_the_converters_spelling_are_no_difference():
-    gguf = without_padding(["a", "[PAD1]", "  ", "[PAD3]", "[PAD4]"])
-    assert difference(gguf, without_padding(["a", None, "▁▁"])) is None
-    assert len(gguf) == 3
+def shared_size(folder, *vocabularies):
+    paths = [folder / f"{number}.gguf" for number in range(len(vocabularies))]
+    for path, tokens in zip(paths, vocabularies, strict=True):
+        writer = gguf.GGUFWriter(path, "llama")
+        writer.add_token_list(tokens)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+    return shared_vocabulary_size(paths, [path.name for path in paths], False)
+
+
+def test_padding_rows_and_the_converters_spelling_are_no_difference(tmp_path):
+    padded = ["a", "[PAD1]", "  ", "[PAD3]", "[PAD4]"]
+    assert shared_size(tmp_path, padded, ["a", "[PAD1]", "▁▁"]) == 3
+
+
+def test_a_folder_and_its_gguf_share_a_vocabulary(small_folder, small_gguf):
+    assert read_vocabulary(small_folder) == read_vocabulary(small_gguf)
 
 
 def test_qwens_real_padding_is_dropped():
@@ -23,9 +37,17 @@ def test_qwens_real_padding_is_dropped():
     assert (len(vocabulary), vocabulary[-1]) == (151_646, "<|im_end|>")
 
 
-def test_differences_are_named():
-    assert "token 0 is 'b', not 'a'" in difference(["a", "b"], ["b", "a"])
-    assert "3 tokens, not 2" in difference(["a", "b"], without_padding(["a", "b", "[PAD]"]))
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (["b", "a"], "token 0 is 'b', not 'a'"),
+        (["a", "b", "[PAD]"], r"token 2 is '\[PAD\]', not None"),
+        (["a"], "token 1 is None, not 'b'"),
+    ],
+)
+def test_differences_are_named(tmp_path, other, message):
+    with pytest.raises(ValueError, match=message):
+        shared_size(tmp_path, ["a", "b"], other)
 
 
 def test_windows_are_whole_and_start_with_the_models_first_token():

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from aidemo.runtime.child import fraction_done, run_step
+from aidemo.runtime.child import run_step
 
 
 def count_to_four():
@@ -30,16 +30,19 @@ def work_for_ever(pid_file):
     time.sleep(600)
 
 
-@pytest.mark.parametrize(
-    ("line", "fraction"),
-    [
-        ("[  68/ 272] blk.7.attn_q.weight - [576, 576]", 0.25),
-        ("Writing:  45%|████     | 121M/269M", 0.45),
-        ("INFO:hf-to-gguf:Loading model: [1/2]", None),
-    ],
-)
-def test_progress_is_read_from_the_log(line, fraction):
-    assert fraction_done(line) == fraction
+def test_progress_is_read_from_the_log():
+    log = [
+        "[  68/ 272] blk.7.attn_q.weight - [576, 576]",
+        "Writing:  45%|████     | 121M/269M",
+        "INFO:hf-to-gguf:Loading model: [1/2]",
+    ]
+    seen = []
+    run_step(print, seen.append, *log, sep="\n")
+    assert seen == [0.25, 0.45]
+
+
+def test_the_result_comes_back():
+    assert run_step(sorted, print, {1, 2}, reverse=True) == [2, 1]
 
 
 def test_the_log_becomes_progress_and_is_not_shown(capfd):
