@@ -11,10 +11,13 @@ from aidemo.files.corpus import calibration_text
 from aidemo.files.folder import sees
 from aidemo.hub.download import locate
 from aidemo.hub.names import parse
-from aidemo.quantize.packed import BITS, make_packed, plan_packing
+from aidemo.hub.sources import model_name
+from aidemo.machine.extras import require
+from aidemo.quantize.packed import BITS, pack, plan_packing
 from aidemo.quantize.source import read_source
 from aidemo.quantize.summary import Summary, describe
 from aidemo.quantize.to_gguf import gguf_type, make_gguf, make_projector
+from aidemo.runtime.child import progress_bar, run_step
 
 
 def quantize(
@@ -55,7 +58,10 @@ def quantize(
     plan = plan_packing(config, to, bits, group_size, calibration_tokens) if packed else None
     with building(out) as unfinished:
         if plan:
-            make_packed(folder, unfinished, plan, text, trust_remote_code)
+            require("quantize")
+            with progress_bar(f"Making {to.upper()} from {model_name(folder)}") as show:
+                places = str(folder.absolute()), str(unfinished)
+                run_step(pack, show, *places, plan, text, trust_remote_code)
         else:
             make_gguf(folder, unfinished, to, trust_remote_code=trust_remote_code)
         check_output(out, packed, overwrite)  # It may have appeared during the minutes of work.
@@ -69,11 +75,8 @@ def check_output(out: Path, packed: bool, overwrite: bool) -> None:
     """Even with `overwrite`, replace only what an earlier run could have made."""
     if not out.exists() or (packed and out.is_dir() and not any(out.iterdir())):
         return
-    if packed:
-        replaceable = (out / "quantize_config.json").is_file()
-    else:
-        replaceable = out.is_file() and out.suffix.lower() == ".gguf"
-    if not replaceable:
+    is_gguf = out.is_file() and out.suffix.lower() == ".gguf"
+    if not ((out / "quantize_config.json").is_file() if packed else is_gguf):
         kind = "a quantized model's folder" if packed else "a .gguf file"
         raise FileExistsError(f"{out} exists and is not {kind}. Choose a new name.")
     refuse_to_replace(out, overwrite)

@@ -2,15 +2,12 @@
 
 import os
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from aidemo.files.folder import number
-from aidemo.hub.sources import model_name
-from aidemo.machine.extras import require
-from aidemo.runtime.child import progress_bar, run_step
-from aidemo.runtime.patches import best_clip, patch, quiet_gptqmodel
+from aidemo.runtime.patches import best_clip, quiet_gptqmodel, wrap
 from aidemo.wording import some
 
 # The widths that other runtimes can read too.
@@ -46,28 +43,17 @@ def plan_packing(
     attention = number(config.get("head_dim")) * number(config.get("num_attention_heads"))
     widths = sorted({attention, *(number(config.get(name)) for name in names)} - {0})
     fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
-    if not fitting:
-        raise ValueError(f"No group size divides this model's widths ({some(widths, 6)}).")
-    if group_size is not None and group_size not in fitting:
-        cause = f"A group size of {group_size} does not suit this model's widths"
-        raise ValueError(f"{cause} ({some(widths, 6)}). These do: {some(fitting, 4)}.")
+    if not fitting or group_size not in (None, *fitting):
+        cause = f"The group size must divide this model's widths ({some(widths, 6)})."
+        raise ValueError(f"{cause} These do: {some(fitting, 4) or 'none, so make a GGUF'}.")
     if calibration_tokens is not None and calibration_tokens < WINDOW:
         raise ValueError(f"Calibration needs at least {WINDOW} tokens, not {calibration_tokens}.")
     tokens = calibration_tokens or CALIBRATION_TOKENS[method]
     return Packing(method, bits, group_size or fitting[0], tokens)
 
 
-def make_packed(folder: Path, out: Path, plan: Packing, text: str, trust: bool) -> None:
-    """Write the model in `folder` as the quantized folder `out`, with scratch files beside it."""
-    require("quantize")
-    folder, out = folder.absolute(), out.absolute()
-    with progress_bar(f"Making {plan.method.upper()} from {model_name(folder)}") as show:
-        run_step(_pack, show, folder=folder, out=out, packing=asdict(plan), text=text, trust=trust)
-
-
-def _pack(folder: str, out: str, packing: dict[str, Any], text: str, trust: bool) -> None:
-    """The calls to gptqmodel. They are slow and noisy, so only a child process makes them."""
-    plan = Packing(**packing)
+def pack(folder: str, out: str, plan: Packing, text: str, trust: bool) -> None:
+    """Write `folder` as the quantized `out`. Slow and noisy, so it is for a child process."""
     with quiet_gptqmodel():
         import torch
         from gptqmodel import BACKEND, AWQConfig, GPTQConfig, GPTQModel, RTNConfig
@@ -101,7 +87,7 @@ def _pack(folder: str, out: str, packing: dict[str, Any], text: str, trust: bool
     model = GPTQModel.load(folder, settings, dtype=dtype, trust_remote_code=trust)
     layers = config.get_text_config().num_hidden_layers
     model.layer_callback = lambda layer_idx, **_: print(f"\n[{layer_idx + 1}/{layers}]")
-    patch(AWQProcessor, "_compute_best_clip", best_clip)
+    wrap(AWQProcessor, "_compute_best_clip", lambda _slow, *arguments: best_clip(*arguments))
     AwqTorchLinear.SUPPORTS_DTYPES.append(torch.float32)  # It only packs here; it never runs.
     # The plain torch kernels pack the same bytes as the others, and need no compiler.
     model.quantize(samples, backend=BACKEND.TORCH_AWQ if plan.method == "awq" else BACKEND.TORCH)

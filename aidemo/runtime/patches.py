@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,8 @@ from aidemo.machine.extras import require
 from aidemo.machine.resources import usable_cpus
 from aidemo.wording import say
 
-# The kernels that are made of PyTorch's or Triton's own operations.
+# The kernels that are made of PyTorch's or Triton's own operations. gptqmodel takes the first that
+# suits, and on a GPU its list starts with Marlin and ExLlamaV2, which need nvcc and minutes.
 READY_KERNELS = (
     *("gptq_triton", "gptq_torch_aten", "gptq_torch_fused", "gptq_torch"),
     *("awq_torch_aten", "awq_torch_fused", "awq_torch"),
@@ -38,61 +39,39 @@ def quiet_gptqmodel(workspace: Path | None = None) -> Iterator[None]:
     if kernels not in ("ready", "compiled"):
         raise ValueError(f"AIDEMO_KERNELS is ready or compiled, not {kernels!r}.")
     with redirect_stdout(io.StringIO()):
-        _import_quietly()
-        _mend_granite()
+        importer = _import_gptqmodel()
     with ExitStack() as stack:
         if kernels == "compiled":
             say("AIDEMO_KERNELS=compiled: the first load compiles a kernel, which takes minutes.")
         else:
             stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(_only_ready_kernels())
+            everything = importer.AUTO_BACKEND_KERNEL_MAPPING  # by method, then by file format
+            stack.callback(setattr, importer, "AUTO_BACKEND_KERNEL_MAPPING", everything)
+            importer.AUTO_BACKEND_KERNEL_MAPPING = {
+                method: {form: _ready(kernels) for form, kernels in formats.items()}
+                for method, formats in everything.items()
+            }
         if workspace:
             stack.callback(os.chdir, Path.cwd())
             os.chdir(workspace)
         yield
 
 
-def patch(owner: Any, name: str, value: Any) -> Any:
-    """Replace a library's private part, and give the old one. Assigning would miss a renaming."""
-    if not hasattr(owner, name):
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Send calls of a library's private part to `wrapper`, with the original as first argument."""
+    if not hasattr(owner, name):  # Assigning alone would miss a renaming.
         raise ImportError(
             f"aidemo must change {owner.__name__}.{name}, which this version no longer has. For a "
             "supported version, run: python -c \"import aidemo; aidemo.setup('quantize')\""
         )
     original = getattr(owner, name)
-    setattr(owner, name, value)
-    return original
+    setattr(owner, name, lambda *args, **options: wrapper(original, *args, **options))
 
 
-@cache
-def _mend_granite() -> None:
+def _adapt_if_needed(adapt: Any, job: Any) -> None:
     """gptqmodel adapts Granite 4's Mamba layers, and fails on a Granite that has none."""
-    from gptqmodel.models.auto import MODEL_MAP
-
-    def adapt_if_needed(job: Any) -> None:
-        if any(layer.mamba is not None for layer in job.model.model.layers):
-            adapt(job)
-
-    adapt = patch(MODEL_MAP["granitemoehybrid"], "monkey_patch", adapt_if_needed)
-
-
-@contextmanager
-def _only_ready_kernels() -> Iterator[None]:
-    """Shorten the list from which gptqmodel takes the first kernel that suits model and device.
-
-    On a GPU that list starts with Marlin and ExLlamaV2, which need nvcc and minutes.
-    """
-    from gptqmodel.utils import importer
-
-    everything = importer.AUTO_BACKEND_KERNEL_MAPPING  # by method, then by file format
-    importer.AUTO_BACKEND_KERNEL_MAPPING = {
-        method: {form: _ready(kernels) for form, kernels in formats.items()}
-        for method, formats in everything.items()
-    }
-    try:
-        yield
-    finally:
-        importer.AUTO_BACKEND_KERNEL_MAPPING = everything
+    if any(layer.mamba is not None for layer in job.model.model.layers):
+        adapt(job)
 
 
 def _ready(kernels: dict[Any, Any]) -> dict[Any, Any]:
@@ -101,7 +80,8 @@ def _ready(kernels: dict[Any, Any]) -> dict[Any, Any]:
 
 
 @cache
-def _import_quietly() -> None:
+def _import_gptqmodel() -> Any:
+    """Give the module that chooses its kernels."""
     from logbar import LogBar
 
     # It stays quiet afterwards too, because its layers log on their first use.
@@ -110,7 +90,8 @@ def _import_quietly() -> None:
     level, handlers, disabled = root.level, root.handlers[:], root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        import gptqmodel  # noqa: F401
+        from gptqmodel.models.auto import MODEL_MAP
+        from gptqmodel.utils import importer
     finally:
         # One of its imports switches on the INFO log of every library in the program.
         logging.disable(disabled)
@@ -121,6 +102,8 @@ def _import_quietly() -> None:
     logging.getLogger("transformers.modeling_utils").addFilter(
         lambda record: "`loss_type=None`" not in record.getMessage()
     )
+    wrap(MODEL_MAP["granitemoehybrid"], "monkey_patch", _adapt_if_needed)
+    return importer
 
 
 def best_clip(awq: Any, weight: Any, inputs: Any) -> Any:

@@ -11,7 +11,7 @@ import pytest
 import aidemo
 from aidemo.files.atomic import building
 from aidemo.files.corpus import evaluation_text
-from aidemo.quantize import converter, to_gguf
+from aidemo.quantize import to_gguf
 from aidemo.runtime.child import run_step
 from tests.conftest import SMALL
 from tests.quantize.tiny import random_gguf
@@ -74,7 +74,7 @@ def modules(monkeypatch):
 
 def test_repository_code_is_forbidden_on_the_route_that_transformers_takes(modules, tmp_path):
     (tmp_path / "own.py").write_text("class Own: ...")
-    converter._forbid_repository_code()
+    to_gguf._forbid_repository_code()
     with pytest.raises(PermissionError, match="trust_remote_code=True"):
         modules.get_class_from_dynamic_module("own.Own", tmp_path)
 
@@ -82,7 +82,7 @@ def test_repository_code_is_forbidden_on_the_route_that_transformers_takes(modul
 def test_a_patch_whose_target_is_gone_fails_loudly(modules):
     del modules.get_cached_module_file
     with pytest.raises(ImportError, match="get_cached_module_file, which this version no longer"):
-        converter._forbid_repository_code()
+        to_gguf._forbid_repository_code()
 
 
 def test_a_disk_without_room_is_named(tmp_path):

@@ -13,8 +13,8 @@ import aidemo
 from aidemo.compare import compare
 from aidemo.course import made
 from aidemo.quantize import quantize
-from aidemo.quantize.packed import WINDOW, _pack, spread_windows
-from aidemo.runtime.patches import best_clip, patch, quiet_gptqmodel
+from aidemo.quantize.packed import WINDOW, Packing, pack, spread_windows
+from aidemo.runtime.patches import best_clip, quiet_gptqmodel, wrap
 from tests.quantize.tiny import edit_json, first_layer
 
 WITHOUT_AIDEMO = """
@@ -59,7 +59,7 @@ def test_our_clipping_search_chooses_what_the_librarys_does():
 
 def test_a_patch_whose_target_is_gone_fails():
     with pytest.raises(ImportError, match="SimpleNamespace.renamed, which this version no longer"):
-        patch(SimpleNamespace, "renamed", None)
+        wrap(SimpleNamespace, "renamed", None)
 
 
 @pytest.mark.parametrize(("method", "form"), [("gptq", "gptq"), ("awq", "gemm")])
@@ -150,8 +150,7 @@ def test_awq_on_a_cpu_without_bfloat16(one_layer, tmp_path, monkeypatch):
     monkeypatch.setattr(AWQProcessor, "_compute_best_clip", library_search)  # Put back.
     monkeypatch.chdir(tmp_path)
     text = " ".join(map(str, range(200)))
-    packing = {"method": "awq", "bits": 4, "group_size": 64, "calibration_tokens": 256}
-    _pack(str(one_layer), str(tmp_path / "out"), packing, text, trust=False)
+    pack(str(one_layer), str(tmp_path / "out"), Packing("awq", 4, 64, 256), text, trust=False)
     assert {row.type for row in describe(tmp_path / "out", "awq").types} == {"INT4", "BF16"}
 
 

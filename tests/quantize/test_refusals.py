@@ -50,7 +50,7 @@ def test_the_default_group_is_the_largest_that_divides_every_width():
         remainders = {size: hidden % size + inner % size + 3 * head % size for size in GROUP_SIZES}
         assert remainders[plan.group_size] == 0
         assert remainders.get(2 * plan.group_size, 1) != 0
-    with pytest.raises(ValueError, match="No group size"):
+    with pytest.raises(ValueError, match="These do: none"):
         plan_packing({"hidden_size": 100}, "gptq")
 
 
