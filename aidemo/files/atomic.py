@@ -23,25 +23,19 @@ def building(out: Path) -> Iterator[Path]:
         try:
             yield made
         except RuntimeError:
-            _check_room(made, out)
+            # Native code calls a full disk "iostream error". Writing more gets the real cause.
+            try:
+                with (made if made.is_file() else made.with_name("trial")).open("ab") as file:
+                    file.write(bytes(2**20))
+            except OSError as error:
+                cause = f"{error.strerror}: there is no room to make {out.name}."
+                fix = "Free some space, or move the output or AIDEMO_HOME to another disk."
+                raise OSError(error.errno, f"{cause} {fix}") from None
             raise
         if made.is_dir() and out.exists():
             # A rename cannot replace a folder that holds anything, so the old one steps aside.
             out.rename(Path(scratch, f"{out.name}.old"))
         made.replace(out)
-
-
-def _check_room(made: Path, out: Path) -> None:
-    """Native code calls a full disk "iostream error". Writing a little more gets the real cause."""
-    try:
-        with (made if made.is_file() else made.with_name("trial")).open("ab") as file:
-            file.write(bytes(2**20))
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"{error.strerror}: there is no room to make {out.name}. Free some space, or use "
-            "another disk: choose the output's place, or move the cache with AIDEMO_HOME.",
-        ) from None
 
 
 def one_at_a_time(lock: Path) -> AbstractContextManager[object]:

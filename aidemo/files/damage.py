@@ -1,7 +1,6 @@
 """Reads one file, or says how it is damaged: empty, cut short, a Git LFS pointer, a web page."""
 
 import json
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +18,15 @@ def check_start(path: Path) -> None:
         raise DamagedError("It is a link to nothing, or not a regular file.")
     with path.open("rb") as file:
         start = file.read(512)
-    if not start:
-        raise DamagedError("It is empty (0 bytes). A download or a save stopped before it began.")
     if not start.strip(b"\0"):
-        raise DamagedError("It starts with zeros: a download made room for it and never filled it.")
+        found = "starts with zeros" if start else "is empty (0 bytes)"
+        raise DamagedError(f"It {found}. A download or a save stopped before it began.")
     if start.startswith(b"version https://git-lfs"):
-        raise DamagedError(
-            f"It is a Git LFS pointer of {path.stat().st_size} bytes, not the file itself. "
-            "The repository was cloned without Git LFS; `git lfs pull` in the clone fetches it."
-        )
+        cause = f"It is a Git LFS pointer of {path.stat().st_size} bytes, not the file itself."
+        raise DamagedError(f"{cause} `git lfs pull` in the clone fetches the file.")
     if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise DamagedError(
-            "It is a web page, not the file itself: a login or error page, "
-            "or a /blob/ address saved where /resolve/ was needed."
-        )
+        cause = "a login or error page, or a /blob/ address saved where /resolve/ was needed"
+        raise DamagedError(f"It is a web page, not the file itself: {cause}.")
 
 
 def read_bytes(path: Path, most: int = MAX_TEXT_BYTES) -> bytes:
@@ -65,11 +59,3 @@ def parse_json(data: bytes) -> Any:
 def check_size(size: int, promised: int) -> None:
     if size < promised:
         raise DamagedError(f"It has {size:,} bytes, but its header promises {promised:,}. {CUT}")
-
-
-def check_pickle(path: Path) -> None:
-    """A .bin file is a zip archive, whose index comes last. Unpickling it would run code."""
-    check_start(path)
-    with path.open("rb") as file:
-        if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
-            raise DamagedError(f"It is a zip archive that lacks its index. {CUT}")

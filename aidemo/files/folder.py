@@ -4,8 +4,7 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -106,23 +105,28 @@ def read_folder(path: Path) -> Folder:
     """Hidden files, such as macOS's "._*", are skipped."""
     names = {file.name for file in path.iterdir() if file.match("[!.]*") and not file.is_dir()}
     folder = Folder(path, names)
-    spare = folder.spare_json
-    for name in sorted(names):
-        with _noting_damage(folder, name):
-            if LOADED_JSON.fullmatch(name):
-                _read_json(folder, name)
-            elif LOADED_OTHER.fullmatch(name) or name in spare:
-                damage.check_start(path / name)
-                if name in spare and (path / name).stat().st_size < MAX_OTHER_JSON_BYTES:
-                    damage.parse_json((path / name).read_bytes())
+    loaded = {name for name in names if LOADED_JSON.fullmatch(name) or LOADED_OTHER.fullmatch(name)}
+    for name in sorted(loaded | folder.spare_json):
+        _read_file(folder, name)
     _read_weights(folder)
     return folder
 
 
-@contextmanager
-def _noting_damage(folder: Folder, name: str) -> Iterator[None]:
+def _read_file(folder: Folder, name: str) -> None:
+    """Note what one file holds, or what is wrong with it."""
+    path = folder.path / name
     try:
-        yield
+        damage.check_start(path)
+        if name.endswith(".safetensors"):
+            folder.tensors |= read_safetensors(path)
+        elif LOADED_JSON.fullmatch(name) or name in REQUIRED_KEY:
+            _read_json(folder, name)
+        elif name.endswith(".json") and path.stat().st_size < MAX_OTHER_JSON_BYTES:
+            damage.parse_json(path.read_bytes())
+        elif name.endswith((".bin", ".pt", ".pth")):  # Unpickling it would run code.
+            with path.open("rb") as file:
+                if file.read(2) == b"PK" and not zipfile.is_zipfile(file):
+                    raise DamagedError(f"It is a zip archive that lacks its index. {damage.CUT}")
     except (DamagedError, OSError) as error:
         folder.damaged[name] = str(error)
 
@@ -132,10 +136,8 @@ def _read_json(folder: Folder, name: str) -> None:
     content = damage.parse_json(data)
     required = REQUIRED_KEY.get(name)
     if not isinstance(content, dict) or (required and not table(content.get(required))):
-        raise DamagedError(
-            f"It is JSON, but not what {name} should hold: it starts with {data[:60]!r}. "
-            "Unsure: a server's error message may have been saved in its place."
-        )
+        cause = f"It is JSON, but not what {name} should hold: it starts with {data[:60]!r}."
+        raise DamagedError(f"{cause} Unsure: a server's error may have been saved in its place.")
     counts = WHOLE_NUMBERS if name in ("config.json", "generation_config.json") else ()
     mistyped = [key for key in counts if type(content.get(key)) in (str, float)]
     folder.json[name] = content  # kept in any case, so that a repair loses no edit
@@ -143,10 +145,8 @@ def _read_json(folder: Folder, name: str) -> None:
         values = some(f"{key} is {content.pop(key)!r}" for key in mistyped)
         raise DamagedError(f"{values}. Write whole numbers, with no quotes or point.")
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise DamagedError(
-            "It starts with a byte order mark, which Windows editors add and transformers "
-            "refuses. It must be saved as plain UTF-8."
-        )
+        cause = "It starts with a byte order mark, which transformers refuses."
+        raise DamagedError(f"{cause} Windows editors add one. Save it as plain UTF-8.")
 
 
 def _read_weights(folder: Folder) -> None:
@@ -154,8 +154,7 @@ def _read_weights(folder: Folder) -> None:
     # Without a usable index the shards are still read, so that a repair can write a new one.
     files = sorted(name for name in folder.names if name.endswith(".safetensors"))
     if first.endswith(".json"):
-        with _noting_damage(folder, first):
-            _read_json(folder, first)
+        _read_file(folder, first)
         if first in folder.json:
             files = sorted({str(name) for name in folder.json[first]["weight_map"].values()})
             folder.weight_files.append(first)
@@ -166,18 +165,13 @@ def _read_weights(folder: Folder) -> None:
         message = f"Shards are missing: {some(missing)}. A download or a copy did not finish."
         folder.damaged[missing[0]] = message
     for name in sorted(set(files) & folder.names):
-        with _noting_damage(folder, name):
-            if name.endswith(".safetensors"):
-                folder.tensors |= read_safetensors(folder.path / name)
-            else:
-                damage.check_pickle(folder.path / name)
+        _read_file(folder, name)
     if missing or folder.damaged.keys() & set(files):
         folder.tensors = {}  # or the lost tensors would be reported again, as a second fault
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     """Its header: 8 bytes of length, then JSON. The tensors' bytes follow it."""
-    damage.check_start(path)
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(9)

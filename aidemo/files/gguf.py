@@ -8,7 +8,7 @@ import math
 import mmap
 import re
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ TENSOR_TYPES = {
 # fmt: on
 # GGUF's number for a kind of metadata value, and its letter in `struct`.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY, _UINT64 = 8, 9, 10
 
 # Far above any real model (a few thousand tensors, about a million tokens and merges in 16 MB),
 # and low enough that a damaged header is refused before it takes the machine's memory.
@@ -62,8 +62,6 @@ class Tensor:
 
 @dataclass(frozen=True)
 class TypeSummary:
-    """All the tensors of one type."""
-
     type: str
     tensors: int
     weights: int
@@ -71,12 +69,12 @@ class TypeSummary:
     bits_per_weight: float  # the blocks' scales included
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Header:
     path: Path
     version: int
-    metadata: dict[str, Any]
-    tensors: list[Tensor]
+    metadata: dict[str, Any] = field(repr=False)  # it holds the whole vocabulary
+    tensors: list[Tensor] = field(repr=False)
     missing_bytes: int  # how much tensor data the header promises and the file lacks
 
     @property
@@ -103,10 +101,6 @@ class Header:
         """What the file really holds, whatever its name says. The largest share comes first."""
         return summarise(self.tensors)
 
-    def __repr__(self) -> str:
-        # The default would print the whole vocabulary.
-        return f"Header({self.path.name!r}, {len(self.metadata)} keys, {len(self.tensors)} tensors)"
-
 
 def summarise(tensors: list[Tensor]) -> list[TypeSummary]:
     rows = []
@@ -123,10 +117,8 @@ def read_header(path: str | Path) -> Header:
     path = Path(path).expanduser()
     with path.open("rb") as file:
         if (start := file.read(24))[:4] != b"GGUF":
-            raise GgufError(
-                f"{path.name} is not a GGUF file: it starts with {start!r}, not b'GGUF'.",
-                "Download or convert it again; `aidemo doctor` can say what it is.",
-            )
+            cause = f"{path.name} is not a GGUF file: it starts with {start!r}, not b'GGUF'."
+            raise GgufError(cause, "Download or convert it again. `aidemo doctor` says what it is.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Reader(path, data).header()
 
@@ -134,11 +126,8 @@ def read_header(path: str | Path) -> Header:
 def read_model(path: str | Path) -> Header:
     """The header of a whole model: the metadata of its first shard, the tensors of them all."""
     headers = [read_header(shard) for shard in shards(path)]
-    return replace(
-        headers[0],
-        tensors=[tensor for header in headers for tensor in header.tensors],
-        missing_bytes=sum(header.missing_bytes for header in headers),
-    )
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    return replace(headers[0], tensors=tensors, missing_bytes=sum(h.missing_bytes for h in headers))
 
 
 def shard_names(name: str) -> list[str]:
@@ -168,10 +157,10 @@ class _Reader:
         self.items_left = MAX_ARRAY_ITEMS
 
     def header(self) -> Header:
-        version = self.number("I")
+        version = self.number(4)
         if version not in (2, 3):
             raise self.error(f"its version is {version}; only little-endian 2 and 3 can be read")
-        tensor_count, key_count = self.numbers("Q", 2)
+        tensor_count, key_count = self.values(_UINT64, 2)
         if max(tensor_count, key_count) > MAX_ENTRIES:
             raise self.error(f"it claims {tensor_count:,} tensors and {key_count:,} keys")
         metadata = {self.string(): self.value() for _ in range(key_count)}
@@ -185,10 +174,11 @@ class _Reader:
         return Header(self.path, version, metadata, tensors, max(end - len(self.data), 0))
 
     def tensor(self) -> Tensor:
-        name, dimensions = self.string(), self.number("I")
+        name, dimensions = self.string(), self.number(4)
         if dimensions > 4:
             raise self.error(f"tensor {name[:64]!r} claims {dimensions:,} dimensions")
-        shape, kind, offset = self.numbers("Q", dimensions), self.number("I"), self.number("Q")
+        shape = tuple(self.values(_UINT64, dimensions))
+        kind, offset = self.number(4), self.number(8)
         if kind not in TENSOR_TYPES:
             raise self.error(f"tensor {name[:64]!r} has type {kind}, which is unknown or retired")
         type_name, block_weights, block_bytes = TENSOR_TYPES[kind]
@@ -198,10 +188,10 @@ class _Reader:
         return Tensor(name, shape, type_name, size, offset)
 
     def value(self) -> Any:
-        kind = self.number("I")
+        kind = self.number(4)
         if kind != _ARRAY:
             return self.values(kind, 1)[0]
-        kind, count = self.number("I"), self.number("Q")
+        kind, count = self.number(4), self.number(8)
         self.items_left -= count
         if self.items_left < 0:
             raise self.error(f"its arrays claim more than {MAX_ARRAY_ITEMS:,} items")
@@ -212,18 +202,15 @@ class _Reader:
             return [self.string() for _ in range(count)]
         if kind not in _NUMBERS:  # also an array of arrays, which llama.cpp refuses too
             raise self.error(f"a metadata value has the type {kind}")
-        return list(self.numbers(_NUMBERS[kind], count))
+        layout = f"<{count}{_NUMBERS[kind]}"
+        return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
 
     def string(self) -> str:
         # Some vocabularies hold tokens that are not valid UTF-8, and llama.cpp accepts them.
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
 
-    def number(self, letter: str) -> int:
-        return self.numbers(letter, 1)[0]
-
-    def numbers(self, letter: str, count: int) -> tuple[Any, ...]:
-        layout = f"<{count}{letter}"
-        return struct.unpack(layout, self.take(struct.calcsize(layout)))
+    def number(self, size: int) -> int:
+        return int.from_bytes(self.take(size), "little")
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size

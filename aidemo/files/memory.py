@@ -119,10 +119,11 @@ def _caches(header: Header, layers: range, cells: int, options: dict[str, Any]) 
         values = [0] * len(layers)
     if not options.get("flash_attn", True):  # every layer then gets the widest row
         values = [max(values, default=0)] * len(layers)
-    caches = [
-        cells * (key + value) if key else _recurrent_state(header)
-        for key, value in zip(keys, values, strict=True)
-    ]
+    # A Mamba-like layer keeps a state and its recent inputs, however long the context.
+    inner, state = _count(header, "ssm.inner_size"), _count(header, "ssm.state_size")
+    recent = max(_count(header, "ssm.conv_kernel") - 1, 0)
+    fixed = 4 * (inner * state + recent * (inner + 2 * _count(header, "ssm.group_count") * state))
+    caches = [cells * (k + v) if k else fixed for k, v in zip(keys, values, strict=True)]
     # The last layers of some models read an earlier layer's cache.
     own = len(layers) - _count(header, "attention.shared_kv_layers")
     return [cache if layer < own else 0 for layer, cache in enumerate(caches)]
@@ -142,13 +143,6 @@ def _row(header: Header, layer: int, part: str, tensor_type: int) -> int:
     width = width or _count(header, "embedding_length") // max(heads, 1)
     _, block_weights, block_bytes = TENSOR_TYPES.get(tensor_type, TENSOR_TYPES[_F16])
     return kv_heads * width * block_bytes // block_weights
-
-
-def _recurrent_state(header: Header) -> int:
-    """Bytes that a Mamba-like layer keeps, however long the context: a state and recent inputs."""
-    inner, state = _count(header, "ssm.inner_size"), _count(header, "ssm.state_size")
-    recent = max(_count(header, "ssm.conv_kernel") - 1, 0)
-    return 4 * (inner * state + recent * (inner + 2 * _count(header, "ssm.group_count") * state))
 
 
 def _buffers(header: Header, cells: int, options: dict[str, Any]) -> int:
