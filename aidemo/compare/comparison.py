@@ -9,9 +9,48 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from aidemo.compare.quality import MIN_WINDOWS, Difference, Result, Scores
+from aidemo.compare.measure import MIN_WINDOWS
 from aidemo.machine.extras import require
 from aidemo.wording import printable
+
+
+@dataclass(frozen=True)
+class Scores:
+    perplexity: float
+    perplexity_se: float  # standard error
+    kl: float  # in nats, from the reference to this model
+    kl_se: float
+    top1: float  # from 0 to 1
+    top1_se: float
+
+
+@dataclass(frozen=True)
+class Result(Scores):
+    name: str
+    label: str
+    bytes: int
+    bits_per_weight: float
+    engine: str
+    device: str
+    load_s: float
+    peak_memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    prefill_tokens_per_s: float | None = None
+    prefill_sd: float | None = None  # the deviation between timed repeats
+    decode_tokens_per_s: float | None = None
+    decode_sd: float | None = None
+
+    @property
+    def runs_on(self) -> str:
+        return f"{self.engine} on {self.device}"
+
+
+@dataclass(frozen=True)
+class Difference(Scores):
+    """The scores of `model` minus those of `other`, both named by their labels."""
+
+    model: str
+    other: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,12 +82,21 @@ class Comparison:
         layout: Any = [["quality"] * 2, ["prefill", "decode"]] if timed else [["quality"]]
         size = (7.5, 7.0 if timed else 4.0)
         # Labels are file names, in which a $ must not start a formula.
-        style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-        with plt.rc_context(style):
+        style: Any = {"text.parse_math": False}
+        with plt.rc_context(style | {"axes.spines.top": False, "axes.spines.right": False}):
             figure, axes = plt.subplot_mosaic(layout, figsize=size, dpi=80, layout="constrained")
             _draw_quality(axes["quality"], self.models, self._engines)
             if timed:
-                _draw_speeds(axes["prefill"], axes["decode"], self.models, self._engines)
+                prefill: Any = axes["prefill"]
+                decode: Any = axes["decode"]
+                for y, m in enumerate(self.models):
+                    color = f"C{self._engines.index(m.runs_on)}"
+                    prefill.barh(y, m.prefill_tokens_per_s, xerr=m.prefill_sd, color=color)
+                    decode.barh(y, m.decode_tokens_per_s, xerr=m.decode_sd, color=color)
+                downwards = (len(self.models) - 0.5, -0.5)
+                prefill.set_yticks(range(len(self.models)), [m.label for m in self.models])
+                prefill.set(xlabel="prefill (tokens/s)", ylim=downwards)
+                decode.set(xlabel="decode (tokens/s)", ylim=downwards, yticks=[])
         # Or a notebook would show it twice: as an open figure, and as the value of the cell.
         plt.close(figure)
         return figure
@@ -136,23 +184,7 @@ def _draw_quality(ax: Any, models: list[Result], engines: list[str]) -> None:
     ax.set_title("Lower and further left is better")
     ax.margins(x=0.15, y=0.1)
     ax.legend(fontsize="small")
-    # GPTQ and AWQ often land on one spot, so a label moves up to clear its neighbours.
-    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
-    width, line = right - left, (top - bottom) / 20
-    placed: list[tuple[float, float]] = []
-    for model in sorted(models, key=lambda model: model.kl):
-        x = model.bytes / 1e6
-        y = max([model.kl, *(y + line for other_x, y in placed if abs(other_x - x) < width / 8)])
-        ax.text(x + width / 70, y, model.label, va="center", fontsize="small")
-        placed.append((x, y))
-
-
-def _draw_speeds(prefill: Any, decode: Any, models: list[Result], engines: list[str]) -> None:
-    for y, model in enumerate(models):
-        color = f"C{engines.index(model.runs_on)}"
-        prefill.barh(y, model.prefill_tokens_per_s, xerr=model.prefill_sd, color=color)
-        decode.barh(y, model.decode_tokens_per_s, xerr=model.decode_sd, color=color)
-    downwards = (len(models) - 0.5, -0.5)
-    prefill.set_yticks(range(len(models)), [model.label for model in models])
-    prefill.set(xlabel="prefill (tokens/s)", ylim=downwards)
-    decode.set(xlabel="decode (tokens/s)", ylim=downwards, yticks=[])
+    # GPTQ and AWQ often land on one spot, so neighbours' labels go to opposite sides.
+    for rank, model in enumerate(sorted(models, key=lambda model: model.kl)):
+        label, edge = f"  {model.label}  ", "right" if rank % 2 else "left"
+        ax.text(model.bytes / 1e6, model.kl, label, ha=edge, va="center", fontsize="small")

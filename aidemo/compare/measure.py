@@ -1,5 +1,6 @@
-"""Measure one model. This runs in a child process, so the memory that it finds is this model's."""
+"""Measure one model, in a child process that holds no other: its speed, memory and scores."""
 
+import math
 import re
 import sys
 import time
@@ -10,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from aidemo.compare.quality import score_token
-from aidemo.compare.tokens import scored_per_window
 from aidemo.loading import load
 from aidemo.machine.resources import gpus
 from aidemo.runtime.logits import LlamaLogits, Logits, TransformersLogits
 
 PREFILL_TOKENS, DECODE_TOKENS = 128, 16
+MIN_WINDOWS = 4  # fewer say too little about how much windows differ
 
 
 def measure(
@@ -61,6 +61,11 @@ def _speeds(engine: Logits, ids: list[int], repeats: int) -> dict[str, float]:
     return speeds | {"decode_tokens_per_s": fmean(decode), "decode_sd": stdev(decode)}
 
 
+def scored_per_window(size: int) -> int:
+    """The first half of a window is only context, so that no guess is made from nothing."""
+    return size - size // 2 - 1
+
+
 def _score(engine: Logits, windows: np.ndarray, path: Path, size: int) -> Iterator[list[float]]:
     """The reference runs first and writes its logits to `path`. The others read them back."""
     scored, is_reference = scored_per_window(windows.shape[1]), not path.exists()
@@ -91,3 +96,41 @@ def peak_memory() -> int | None:
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return None
+
+
+def score_token(logits: np.ndarray, reference: np.ndarray, next_token: int) -> list[float]:
+    """One prediction's surprise at the real next token, its exact KL, and its top-1 agreement."""
+    log_p, log_q = log_softmax(reference), log_softmax(logits)
+    kl = np.sum(np.exp(log_p) * (log_p - log_q))
+    return [-float(log_q[next_token]), float(kl), float(log_p.argmax() == log_q.argmax())]
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    # In float64, because the KL of a good model is a tiny difference between large sums.
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def token_samples(scored_tokens: list[list[float]]) -> np.ndarray:
+    """Three rows, with a column for each token. Their means are perplexity, KL and top-1."""
+    surprise, kl, top1 = np.transpose(scored_tokens)
+    # A ruined model could overflow, and JSON has no way to write infinity.
+    perplexity = math.exp(min(surprise.mean(), 300))
+    # A change in the mean surprise changes a perplexity in proportion to its size.
+    return np.array([perplexity * (1 + surprise - surprise.mean()), kl, top1])
+
+
+def scores(samples: np.ndarray, windows: int) -> dict[str, Any]:
+    """The fields of Scores, from one model's `token_samples` or the difference of two models'."""
+    rows = dict(zip(("perplexity", "kl", "top1"), samples, strict=True))
+    errors = {f"{name}_se": standard_error(row, windows) for name, row in rows.items()}
+    return {name: float(row.mean()) for name, row in rows.items()} | errors
+
+
+def standard_error(samples: np.ndarray, windows: int) -> float:
+    """Of the mean of one score per token. The true mean is within two of these 19 times in 20."""
+    # Tokens in one window are easy or hard together, so a window is one sample.
+    means = [part.mean() for part in np.array_split(samples, max(windows, MIN_WINDOWS))]
+    # A deviation taken from few samples is itself uncertain. This is Student's t, to within 1%.
+    widening = (len(means) - 1) / (len(means) - 2.2)
+    return float(widening * np.std(means, ddof=1) / math.sqrt(len(means)))

@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 import aidemo
-from aidemo.compare import compare
-from aidemo.compare.tokens import tokenize
+from aidemo.compare import compare, tokenize
 from aidemo.files.corpus import evaluation_text
 from aidemo.machine.platforms import DATA
 from aidemo.quantize.to_gguf import make_gguf

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from aidemo.compare.quality import Scores, score_token, scores, standard_error, token_samples
+from aidemo.compare.comparison import Scores
+from aidemo.compare.measure import score_token, scores, standard_error, token_samples
 
 
 def test_scores_of_a_case_worked_by_hand():

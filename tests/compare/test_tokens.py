@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from aidemo.compare.tokens import (
+from aidemo.compare import (
     cut_windows,
     plan_rounds,
     read_vocabulary,
