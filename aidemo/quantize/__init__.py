@@ -1,7 +1,4 @@
-"""From a transformers model to GGUF, GPTQ or AWQ: a path in, a path out.
-
-print(quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_K_M", "small.gguf"))
-"""
+"""From a transformers model to GGUF, GPTQ or AWQ: a path in, a path out."""
 
 import os
 from pathlib import Path
@@ -35,10 +32,7 @@ def quantize(
     """Quantize a hub model or a local folder, and say what was really made.
 
     to: a GGUF type such as "Q4_K_M" (`out` is a file), or "gptq", "awq" or "rtn" (a folder).
-    bits: 4 by default.
-    group_size: by default the largest of 128, 64, 32 and 16 that divides the model's widths.
-    calibration: a UTF-8 text file like the model's future input; the package's own by default.
-    calibration_tokens: the most tokens to take from that text.
+    The other options are those of `aidemo quantize --help`, and their defaults suit the model.
     """
     packed = to.lower() in BITS
     to = to.lower() if packed else gguf_type(to)

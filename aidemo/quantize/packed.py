@@ -44,7 +44,7 @@ def plan_packing(
     widths = sorted({attention, *(number(config.get(name)) for name in names)} - {0})
     fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
     if not fitting or group_size not in (None, *fitting):
-        cause = f"The group size must divide this model's widths ({some(widths, 6)})."
+        cause = f"The group size does not suit this model's widths ({some(widths, 6)})."
         raise ValueError(f"{cause} These do: {some(fitting, 4) or 'none, so make a GGUF'}.")
     if calibration_tokens is not None and calibration_tokens < WINDOW:
         raise ValueError(f"Calibration needs at least {WINDOW} tokens, not {calibration_tokens}.")

@@ -29,11 +29,9 @@ class Summary:
         return 8 * sum(row.bytes for row in self.types) / max(self.weights, 1)
 
     def __repr__(self) -> str:
-        lines = [
-            f"{self.path.name}: {self.asked}, {size(self.bytes)}, "
-            f"{self.bits_per_weight:.2f} bits per weight",
-            "  type    tensors  share of weights  bits per weight",
-        ]
+        total = f"{size(self.bytes)}, {self.bits_per_weight:.2f} bits per weight"
+        headings = "  type    tensors  share of weights  bits per weight"
+        lines = [f"{self.path.name}: {self.asked}, {total}", headings]
         for row in self.types:
             share = row.weights / sum(each.weights for each in self.types)
             lines.append(f"  {row.type:8}{row.tensors:7}{share:18.1%}{row.bits_per_weight:17.2f}")
@@ -41,10 +39,7 @@ class Summary:
 
 
 def describe(path: str | Path, asked: str = "", original: Summary | None = None) -> Summary:
-    """The report on a GGUF file or a safetensors folder.
-
-    A GGUF file does not say that its output layer is tied. The `original` model can.
-    """
+    """The report on a GGUF file or a folder. The `original` tells whether its output is tied."""
     path = Path(path).expanduser()
     if path.is_dir():
         folder = read_folder(path)
@@ -64,9 +59,8 @@ def describe(path: str | Path, asked: str = "", original: Summary | None = None)
         is_tied = len({_start(file, t) for file, t in placed if t.name in _GGUF_TABLES}) == 1
         note = _gguf_note(asked, tensors) if asked else ""
     tables = [t.weights for t in tensors if EMBEDDING.search(t.name) or t.name == _GGUF_TABLES[0]]
-    tied = original.tied if original else 0
-    if is_tied and tables:
-        tied = tables[0]
+    known = original.tied if original else 0
+    tied = tables[0] if is_tied and tables else known
     again = sum(t.weights for t in tensors if t.name in _OUTPUT_LAYERS and t.weights == tied)
     if again:
         note += "\nThe output layer repeats the embedding: it costs bytes, but adds no weights."
@@ -105,10 +99,9 @@ def _gguf_note(asked: str, tensors: list[Tensor]) -> str:
     share = sum(t.weights for t in tensors if t.type == main) / sum(t.weights for t in tensors)
     if share >= 0.5:
         return ""
-    note = f"Only {share:.0%} of the weights are {main}"
-    narrow_rows = sorted({t.shape[0] for t in tensors if len(t.shape) > 1 and t.shape[0] % 256})
-    blocks_of_256 = "_K" in main or main in ("IQ3_S", "IQ4_XS", "TQ1_0", "TQ2_0")
-    if not (narrow_rows and blocks_of_256):
-        return f"{note}: llama.cpp keeps this type for some kinds of tensor."
-    rows = " or ".join(map(str, narrow_rows))
-    return f"{note}: its blocks of 256 do not divide rows of {rows}, which got other types."
+    rows = sorted({t.shape[0] for t in tensors if len(t.shape) > 1 and t.shape[0] % 256})
+    why = "llama.cpp keeps this type for some kinds of tensor"
+    if rows and ("_K" in main or main in ("IQ3_S", "IQ4_XS", "TQ1_0", "TQ2_0")):
+        lengths = " or ".join(map(str, rows))
+        why = f"its blocks of 256 do not divide rows of {lengths}, which got other types"
+    return f"Only {share:.0%} of the weights are {main}: {why}."

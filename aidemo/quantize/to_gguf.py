@@ -32,7 +32,6 @@ TYPES = (
     *("Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S"),
     *("Q2_K", "Q2_0", "Q1_0", "TQ2_0", "TQ1_0"),
 )
-_NEED_IMATRIX = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ2_M IQ3_XXS IQ3_XS Q2_K_S"
 
 
 def gguf_type(name: str) -> str:
@@ -40,12 +39,9 @@ def gguf_type(name: str) -> str:
     for quant in TYPES:
         if spelling(quant) == spelling(name):
             return quant
-    needs_imatrix = spelling(name) in map(spelling, _NEED_IMATRIX.split())
-    problem = "needs an importance matrix" if needs_imatrix else "is not a GGUF type"
-    raise ValueError(
-        f"{name!r} {problem}. These can be made: {', '.join(TYPES)}. "
-        "`aidemo quantize` also makes gptq, awq or rtn."
-    )
+    cause = f"{name!r} is not a GGUF type, or needs an importance matrix."
+    also = "`aidemo quantize` also makes gptq, awq or rtn."
+    raise ValueError(f"{cause} These can be made: {', '.join(TYPES)}. {also}")
 
 
 def make_gguf(folder: Path, out: Path, quant: str, *, trust_remote_code: bool = False) -> Path:
@@ -116,10 +112,7 @@ def _forbid_repository_code() -> None:
 
 
 def _recognise_despite_added_tokens(recognise: Any, model: Any, tokenizer: Any) -> str:
-    """The converter knows a tokenizer by the ids of a sample text, which an added token can change.
-
-    So take those tokens away, the newest first, until it is the base model's tokenizer again.
-    """
+    """The converter knows a tokenizer by a sample text's ids, which an added token can change."""
     samples: list[str] = []
 
     def encode(text: str) -> list[int]:
@@ -129,6 +122,7 @@ def _recognise_despite_added_tokens(recognise: Any, model: Any, tokenizer: Any) 
     try:
         return recognise(model, SimpleNamespace(encode=encode))
     except NotImplementedError:
+        # Take those tokens away, the newest first, until it is the base model's tokenizer again.
         backend = tokenizer.backend_tokenizer
         settings = json.loads(backend.to_str())
         for token in reversed([t for t in settings["added_tokens"] if t["content"] in samples[0]]):

@@ -16,9 +16,8 @@ class LlamaLogits:
         self.name = f"llama-cpp-python {self.api.__version__}"
         layers = llm.model_params.n_gpu_layers if self.api.llama_supports_gpu_offload() else 0
         self.on_gpu = layers != 0
-        self.device = f"CPU, threads: {llm.n_threads}"
-        if self.on_gpu:
-            self.device = f"GPU, layers: {layers if 0 < layers < 10_000 else 'all'}"
+        count = layers if 0 < layers < 10_000 else "all"
+        self.device = f"GPU, layers: {count}" if self.on_gpu else f"CPU, threads: {llm.n_threads}"
 
     def reset(self) -> None:
         """Forget every token read so far."""
@@ -53,9 +52,8 @@ class TransformersLogits:
         self._cache_name = "cache" if recent else "past_key_values"
         self.name = f"transformers {transformers.__version__}, {model.dtype}".replace("torch.", "")
         self.on_gpu = model.device.type != "cpu"
-        self.device = f"CPU, threads: {torch.get_num_threads()}"
-        if self.on_gpu:
-            self.device = f"GPU, {model.device}"
+        threads = torch.get_num_threads()
+        self.device = f"GPU, {model.device}" if self.on_gpu else f"CPU, threads: {threads}"
 
     def reset(self) -> None:
         self.cache = None

@@ -107,16 +107,13 @@ def _import_gptqmodel() -> Any:
 
 
 def best_clip(awq: Any, weight: Any, inputs: Any) -> Any:
-    """AWQ's search for where to clip each group of weights, without the library's slow loop.
-
-    The library multiplies every candidate by every token, which is most of its time on a CPU.
-    But a weight error `e` costs `e @ H @ e`, where `H = X.T @ X` sums up all the tokens once.
-    """
+    """AWQ's search for where to clip each group of weights, without the library's slow loop."""
     import torch
 
     size = awq.qcfg.group_size
     groups = weight.reshape(len(weight), -1, size)
     x = inputs.reshape(-1, groups.shape[1], size).to(weight.device, torch.float32)
+    # A weight error `e` costs `e @ H @ e`, where `H = X.T @ X` sums up all the tokens once.
     hessians = torch.einsum("tgi,tgj->gij", x, x)
     largest = groups.abs().amax(-1, keepdim=True)
     limits = torch.stack([largest * (1 - step / 20) for step in range(10)])
