@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from aidemo.cli import chat, compare, doctor, inspect, machine, quantize
+from aidemo.cli import chat, doctor, machine, model_files
 from aidemo.wording import printable
 
 app = typer.Typer(
@@ -20,9 +20,9 @@ for command in (
     machine.env,
     machine.install,
     chat.chat,
-    inspect.inspect,
-    quantize.quantize,
-    compare.compare,
+    model_files.inspect,
+    model_files.quantize,
+    model_files.compare,
     doctor.doctor,
     doctor.repair,
 ):

@@ -8,7 +8,7 @@ import gguf
 import llama_cpp
 import pytest
 
-from aidemo.cli.inspect import as_text, overview
+from aidemo.cli.model_files import as_text, overview
 from aidemo.files.gguf import TENSOR_TYPES, GgufError, read_header, read_model, shards
 from aidemo.hub.llama_source import llama_source
 from tests.files.tiny import write_gguf
@@ -53,7 +53,7 @@ def test_a_real_model(small_gguf):
 def test_a_large_vocabulary():
     model = read_header(llama_source() / "models" / "ggml-vocab-qwen2.gguf")
     assert model.metadata["tokenizer.ggml.tokens"][151644] == "<|im_start|>"
-    assert len(repr(model)) < 100
+    assert len(repr(model)) < len(str(model.path)) + 100
 
 
 @pytest.mark.parametrize(
