@@ -10,7 +10,7 @@ import numpy as np
 
 from aidemo.chat.engines.prompter import render
 from aidemo.checks.template import try_template
-from aidemo.compare.quality import log_softmax
+from aidemo.compare.measure import log_softmax
 from aidemo.doctor.against_base import chat_facts
 from aidemo.doctor.patients import GgufPatient, Patient, TransformersPatient
 from aidemo.doctor.verdict import CHAT, REPLY_TOKENS, SANE_PERPLEXITY, SENTENCES, Observed
