@@ -1,16 +1,19 @@
-"""`aidemo inspect`: what a GGUF model holds and needs, as text or JSON."""
+"""`aidemo inspect`, `quantize` and `compare`: read, make and measure a model's files."""
 
 import json
 import math
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Context, Option
 
 import aidemo
 from aidemo.files import memory
 from aidemo.files.gguf import Header, read_model, shards
 from aidemo.wording import printable, size
+
+Trust = Annotated[bool, Option("--trust-remote-code", help="Let the model's own Python files run.")]
 
 
 def inspect(
@@ -32,6 +35,7 @@ def overview(header: Header, n_ctx: int | None = None) -> dict[str, Any]:
     if n_ctx is None:
         n_ctx = min(memory.CONTEXTS[0], memory.trained_context(header))
     needs = memory.predict(header, n_ctx)
+    parts = "n_ctx", "weights", "kv_cache", "buffers", "total"
     metadata = {key: _brief(value) for key, value in header.metadata.items()}
     template = metadata.pop("tokenizer.chat_template", None)
     return {
@@ -44,9 +48,7 @@ def overview(header: Header, n_ctx: int | None = None) -> dict[str, Any]:
         "metadata": metadata,
         "template": template,
         "types": [asdict(row) for row in header.types()],
-        "memory": {
-            key: getattr(needs, key) for key in ("n_ctx", "weights", "kv_cache", "buffers", "total")
-        },
+        "memory": {part: getattr(needs, part) for part in parts},
     }
 
 
@@ -88,3 +90,60 @@ def _one_line(value: Any) -> str:
         return f"[{value['items']:,} items]"
     text = f"{value:g}" if isinstance(value, float) else " ".join(str(value).split())
     return text if len(text) <= 50 else f"{text[:47]}..."
+
+
+def quantize(
+    context: Context,
+    model: Annotated[str, Argument(help="owner/repo, or a folder of safetensors weights.")],
+    to: Annotated[str, Option(help="A GGUF type such as Q4_K_M or Q8_0, or gptq, awq or rtn.")],
+    out: Annotated[Path, Option(help="The GGUF file to write, or the folder for the others.")],
+    bits: Annotated[int | None, Option(help="2, 3, 4 (the default) or 8; awq has only 4.")] = None,
+    group_size: Annotated[int | None, Option(help="Weights that share one scale.")] = None,
+    calibration: Annotated[Path | None, Option(help="UTF-8 text for gptq and awq to see.")] = None,
+    calibration_tokens: Annotated[int | None, Option(help="Take this much of that text.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Make a GGUF, GPTQ or AWQ model from a transformers model."""
+    from aidemo.quantize import quantize as make
+
+    print(make(**context.params))  # the options above, under the same names
+
+
+def compare(
+    reference: Annotated[str, Argument(help="The model that the others are scored against.")],
+    models: Annotated[list[str], Argument(help="Models with the same vocabulary.")],
+    text: Annotated[Path | None, Option(help="A UTF-8 file to score on instead of ours.")] = None,
+    window: Annotated[int, Option(help="Tokens read at once; the second half is scored.")] = 512,
+    max_tokens: Annotated[int | None, Option(help="Read only this much of the text.")] = None,
+    repeats: Annotated[int, Option(help="Timed runs of each model; 0 leaves speed out.")] = 3,
+    plot: Annotated[Path | None, Option(help="Draw the result in a .png, .svg or .pdf.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier plot.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare the size, speed and quality of versions of one model."""
+    import aidemo.compare
+    from aidemo.files.atomic import building, refuse_to_replace
+    from aidemo.machine.extras import require
+
+    if plot:  # Found out now, not after minutes of measuring.
+        plot = plot.expanduser()
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf") or plot.is_dir():
+            raise BadParameter("give a file that ends in .png, .svg or .pdf", param_hint="--plot")
+        refuse_to_replace(plot, overwrite)
+        require("notebook")
+    comparison = aidemo.compare.compare(
+        reference,
+        *models,
+        text=text,
+        window=window,
+        max_tokens=max_tokens,
+        repeats=repeats,
+        trust_remote_code=trust_remote_code,
+    )
+    print(comparison.to_json() if as_json else comparison)
+    if plot:
+        with building(plot) as unfinished:
+            comparison.plot().savefig(unfinished, dpi=150)
+            refuse_to_replace(plot, overwrite)  # It may have appeared during the work.
