@@ -16,8 +16,7 @@ from aidemo.files.gguf import shards
 from aidemo.hub import conversions, download, names
 from aidemo.hub.sources import model_name
 from aidemo.machine.extras import require
-from aidemo.runtime.load_llama import load_llama
-from aidemo.runtime.load_pipeline import load_pipeline
+from aidemo.runtime.loaders import load_llama, load_pipeline
 from aidemo.wording import say, size
 
 
@@ -30,27 +29,24 @@ def fetch(
 ) -> Path:
     """The local GGUF file or transformers folder for a name, downloaded and converted once.
 
-    update: ask the hub again, and get the files that have changed or are damaged.
-
-        fetch("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
+    `update` asks the hub again, and gets the files that have changed or are damaged.
     """
     name = names.parse(model)
-    path, quant = model_root(download.locate(name, _type_to_make, update)), name.quant
-    if path.is_dir() and quant:
-        return _converted(path, quant, trust_remote_code)
-    if path.is_dir() and any(path.glob("*.[gG][gG][uU][fF]")):
-        path = download.pick_in_folder(names.ModelName(path=path))
-    if path.is_dir():
-        return path
-    if quant:
-        names.require_type(path.name, quant)
-    return shards(path)[0]
+    path = model_root(download.locate(name, _type_to_make, update))
+    if name.quant and path.is_dir():
+        return _converted(path, name.quant, trust_remote_code)
+    if name.quant:
+        names.require_type(path.name, name.quant)
+    elif any(path.glob("*.[gG][gG][uU][fF]")):
+        path = download.pick(path)
+    return path if path.is_dir() else shards(path)[0]
 
 
 def load(model: str | os.PathLike[str], *, trust_remote_code: bool = False, **options: Any) -> Any:
     """A `llama_cpp.Llama` for GGUF, or a text-generation pipeline for safetensors, GPTQ and AWQ.
 
     Options go to `Llama(...)` or `transformers.pipeline(...)`, and win over our defaults.
+    A GGUF model also takes `projector` (its mmproj file) and `image_tokens`.
 
         llm = load("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", n_ctx=2048)
     """
@@ -82,13 +78,13 @@ def _type_to_make(quant: str) -> str:
 
 def _converted(folder: Path, quant: str, trust_remote_code: bool) -> Path:
     out = conversions.find(folder, quant)
-    if out and not _lacks_projector(folder, out):
+    if out and (out.with_name(conversions.PROJECTOR).exists() or not sees(folder)):
         return out
     from aidemo.quantize.to_gguf import make_gguf, make_projector
 
     quant = quant if out else _type_to_make(quant)
     out = out or conversions.place(folder) / f"{model_name(folder)}-{quant}.gguf"
-    shelf = out.parents[1]
+    shelf, projector = out.parents[1], out.with_name(conversions.PROJECTOR)
     with one_at_a_time(shelf.with_suffix(".lock")), explained(folder):
         if not out.exists():  # another process may have made it while we waited
             for killed in shelf.glob("[!.]*/.*.gguf.*.partial"):
@@ -97,14 +93,9 @@ def _converted(folder: Path, quant: str, trust_remote_code: bool) -> Path:
             if earlier := [f for f in shelf.glob("[!.]*/*.gguf") if f.parent != out.parent]:
                 taken = size(sum(file.stat().st_size for file in earlier))
                 say(f"Conversions of its earlier files are kept in {shelf}, and take {taken}.")
-        if _lacks_projector(folder, out):
-            projector = out.with_name(conversions.PROJECTOR)
+        if sees(folder) and not projector.exists():
             make_projector(folder, projector, trust_remote_code=trust_remote_code)
     return out
-
-
-def _lacks_projector(folder: Path, out: Path) -> bool:
-    return sees(folder) and not out.with_name(conversions.PROJECTOR).exists()
 
 
 @contextmanager

@@ -9,19 +9,22 @@ from types import SimpleNamespace
 
 import llama_cpp
 import pytest
+from PIL import Image
 
 import aidemo
 from aidemo.files.folder import Folder, read_folder
 from aidemo.files.gguf import read_header
 from aidemo.files.memory import CUDA_BYTES, predict
+from aidemo.hub.names import projector_beside
 from aidemo.machine import extras, resources
-from aidemo.runtime import load_llama
-from aidemo.runtime.load_pipeline import load_pipeline, placement
+from aidemo.runtime import loaders
+from aidemo.runtime.loaders import load_pipeline, placement
 from tests.checks.models import copy
 from tests.conftest import SMALL
 from tests.files.tiny import write_gguf
 
 MIB = 2**20
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture
@@ -169,8 +172,8 @@ def test_the_cache_that_stays_in_ram_must_fit(small_gguf, monkeypatch, options):
     monkeypatch.setattr(resources, "gpus", lambda: [resources.Gpu("T4", (7, 5), 2**34, 2**34)])
     monkeypatch.setattr(resources, "available_memory", lambda: 35 * MIB)
     with pytest.raises(MemoryError, match="smaller n_ctx"):
-        load_llama._fit(read_header(small_gguf), True, options | {"n_ctx": 8192})
-    assert load_llama._fit(read_header(small_gguf), True, options | {"n_ctx": 1024})
+        loaders._fit(read_header(small_gguf), True, options | {"n_ctx": 8192}, None)
+    assert loaders._fit(read_header(small_gguf), True, options | {"n_ctx": 1024}, None)
 
 
 @pytest.mark.parametrize("verbose", [False, True])
@@ -295,3 +298,61 @@ def test_another_thread_may_remove_its_scratch_folder_at_any_time(folder, conver
     scratch.mkdir()
     monkeypatch.setattr(os, "scandir", vanishing)
     assert aidemo.fetch(f"{folder}:Q4_0").exists()
+
+
+def test_a_projector_is_found_named_left_out_or_refused(tiny, tmp_path, monkeypatch):
+    assert (aidemo.load(tiny).projector, aidemo.load(tiny).image_tokens) == (None, None)
+    beside, other = tmp_path / "mmproj-tiny-F16.gguf", tmp_path / "eyes.gguf"
+    beside.touch()
+    other.touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert aidemo.load(tiny.name).projector == beside
+    assert aidemo.load(tiny, projector=None).projector is None
+    for name in ("eyes.gguf", "~/eyes.gguf", other):
+        llm = aidemo.load(tiny, projector=name, image_tokens=64)
+        assert (llm.projector, llm.image_tokens) == (other, 64)
+    for wrong in ("typo.gguf", tmp_path):
+        with pytest.raises(FileNotFoundError, match="no file .* projector="):
+            aidemo.load(tiny, projector=wrong)
+
+
+@pytest.mark.parametrize(("mib", "layers"), [(100, 14), (1000, 0)])
+def test_a_projector_takes_its_share_of_the_gpu(small_gguf, tmp_path, monkeypatch, mib, layers):
+    gpu = resources.Gpu("T4", (7, 5), 2**34, 300 * MIB + CUDA_BYTES)
+    monkeypatch.setattr(resources, "gpus", lambda: [gpu])
+    monkeypatch.setattr(llama_cpp, "llama_supports_gpu_offload", lambda: True)
+    with (projector := tmp_path / "eyes.gguf").open("wb") as file:
+        file.truncate(mib * MIB)
+    assert aidemo.load(small_gguf, projector=projector).model_params.n_gpu_layers == layers
+
+
+def test_one_projector_is_converted_for_all_types(folder, conversions, monkeypatch):
+    def make_projector(folder, out, trust_remote_code):
+        conversions.append("projector")
+        out.touch()
+
+    monkeypatch.setattr("aidemo.quantize.to_gguf.make_projector", make_projector)
+    assert projector_beside(aidemo.fetch(f"{folder}:Q8_0")) is None
+    edit_config(folder, vision_config={})
+    paths = [aidemo.fetch(f"{folder}:{quant}") for quant in ("Q4_0", "Q8_0", "Q4_0")]
+    assert conversions == ["Q8_0", "Q4_0", "projector", "Q8_0"]
+    (projector,) = set(map(projector_beside, paths))
+    projector.unlink()  # as if killed between the two steps
+    assert aidemo.fetch(f"{folder}:Q8_0") == paths[1] and conversions[4:] == ["projector"]
+
+
+@pytest.mark.slow
+def test_a_converted_vision_model_sees():
+    chat = aidemo.ChatSession(aidemo.load(f"{VISION}:Q8_0", n_ctx=1024, image_tokens=64))
+    picture = Image.new("RGB", (64, 64), "red")
+    reply = chat.ask("What colour is this?", images=[picture], temperature=0, max_tokens=12)
+    assert "red" in reply.text.lower()
+
+
+@pytest.mark.slow
+def test_a_vision_folder_gets_its_processor_and_few_tiles_on_a_cpu():
+    pipe = aidemo.load(VISION, device="cpu")
+    inputs = pipe.processor(text="<image>", images=[Image.new("RGB", (64, 64))])
+    assert pipe.task == "text-generation"
+    assert inputs["input_ids"][0].count(pipe.model.config.image_token_id) == 5 * 64

@@ -13,7 +13,6 @@ from aidemo.hub import names
 from aidemo.hub.sources import sha256
 from aidemo.machine.platforms import home
 
-
 PROJECTOR = "mmproj-Q8_0.gguf"  # one serves all the types of a vision model
 
 

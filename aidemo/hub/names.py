@@ -42,15 +42,11 @@ class ModelName:
 
     def __str__(self) -> str:
         """A clean spelling, which `parse` reads as the same model from any working folder."""
-        if self.path:
-            parts = [str(self.path.absolute())]
-        elif self.site:
-            parts = [self.site, self.repo, "tree", quote(self.revision or "main", safe="")]
-            parts.append(quote(self.file))
-        else:
-            parts = [self.repo, self.file]
-        text = "/".join(part for part in parts if part)
-        return f"{text}:{self.quant}" if self.quant else text
+        text = str(self.path.absolute()) if self.path else f"{self.repo}/{self.file}"
+        if self.site:
+            revision = quote(self.revision or "main", safe="")
+            text = f"{self.site}/{self.repo}/tree/{revision}/{quote(self.file)}"
+        return text.removesuffix("/") + (f":{self.quant}" if self.quant else "")
 
 
 def parse(model: str | os.PathLike[str]) -> ModelName:
@@ -69,10 +65,8 @@ def parse(model: str | os.PathLike[str]) -> ModelName:
     match = _REPO.fullmatch(text)
     mistyped_file = text.lower().endswith(".gguf") and os.path.isdir(text.split("/")[0])
     if not match or mistyped_file or not isinstance(model, str):
-        raise FileNotFoundError(
-            f"There is no file or folder {text!r}. A model is a local path, owner/repo, "
-            "owner/repo:QUANT, owner/repo/file.gguf or the address of a hub's page."
-        )
+        forms = "a local path, owner/repo, owner/repo:QUANT, owner/repo/file.gguf or a hub's page"
+        raise FileNotFoundError(f"There is no file or folder {text!r}. A model is {forms}.")
     return ModelName(repo=match[1], quant=quant, file=match[2] or "")
 
 
@@ -83,19 +77,13 @@ def _parse_url(text: str, quant: str) -> ModelName:
     # The page of config.json or of a folder stands for the whole repository.
     match = page and _REPO.fullmatch(page["repo"] + (file if is_gguf(file) else ""))
     if not page or not match:
-        raise ValueError(
-            f"{text} is not the address of a model or of one of its files. Give the model's "
-            "page on its hub, or owner/repo. For a server, use aidemo.connect(url)."
-        )
+        fix = "Give its page on a hub, or owner/repo. For a server, use aidemo.connect(url)."
+        raise ValueError(f"{text} is not the address of a model or of one of its files. {fix}")
     if ".." in (revision := unquote(page["revision"] or "")) or not _REVISION.fullmatch(revision):
         raise ValueError(f"{revision!r} in {text} is not the name of a branch or a commit.")
-    return ModelName(
-        repo=match[1],
-        quant=quant,
-        file=match[2] or "",
-        revision="" if revision in ("main", "master") else revision,
-        site=f"{url.scheme}://{url.netloc}",
-    )
+    revision = "" if revision in ("main", "master") else revision
+    site = f"{url.scheme}://{url.netloc}"
+    return ModelName(repo=match[1], quant=quant, file=match[2] or "", revision=revision, site=site)
 
 
 def is_gguf(file: str) -> bool:
@@ -133,12 +121,10 @@ def choose(name: ModelName, files: list[str]) -> list[str]:
         raise ValueError(f"{where} has several models. Choose one:\n{_menu(where, matches)}")
     if originals and not name.file:
         return originals
-    if not models:
-        fix = "Check the name; `aidemo doctor` can examine a folder."
-        lacked = name.file or "GGUF or safetensors weights"
-        raise FileNotFoundError(f"{where} has no {lacked}. {fix}")
-    asked = name.file or name.quant
-    raise FileNotFoundError(f"{where} has no {asked}. It has:\n{_menu(where, models)}")
+    asked = name.file or (name.quant if models else "GGUF or safetensors weights")
+    fix = "Check the name; `aidemo doctor` can examine a folder."
+    advice = f"It has:\n{_menu(where, models)}" if models else fix
+    raise FileNotFoundError(f"{where} has no {asked}. {advice}")
 
 
 def transformers_files(files: list[str]) -> list[str]:
@@ -152,33 +138,44 @@ def transformers_files(files: list[str]) -> list[str]:
 
 
 def _gguf_models(files: list[str]) -> list[str]:
-    """One file for each model. Image projectors and importance matrices are GGUF but not models."""
+    """One file for each model. Projectors, drafters and importance matrices are not models."""
     models: dict[str, str] = {}
     # Some publishers offer a model both whole and in shards. The shorter name is the whole one.
     for file in sorted(files, key=lambda file: (len(file), file)):
         matrix = "imatrix" in file.lower() and not type_of(file)
-        if is_gguf(file) and "mmproj" not in file.lower() and not matrix:
+        if is_gguf(file) and not re.search("mmproj|(^|/)mtp[-/]", file.lower()) and not matrix:
             models.setdefault(_stem(file), file)
     return sorted(models.values())
 
 
 def projector_of(model: str, files: list[str]) -> list[str]:
-    """The file that lets this model see, in a list of one or none. A wrong one would see wrongly."""
-
-    def family(file: str) -> str:
-        name = _QUANT.sub("", _stem(file).rpartition("/")[2]).lower()
-        return re.sub(r"mmproj|model|[\W_]", "", name)
-
-    ours = [family(model)]
-    if len(set(map(family, _gguf_models(files)))) == 1:
-        ours.append("")  # many publishers call it just mmproj-F16.gguf
-    found = [f for f in files if is_gguf(f) and "mmproj" in f.lower() and family(f) in ours]
-    return sorted(found, key=lambda f: (type_of(f) != "Q8_0", type_of(f) != "F16", f))[:1]
+    """The file that lets this model see, in a list of one or none. A wrong one would mislead it."""
+    for folder in Path(model).parents:  # the nearest first
+        inside = [file for file in files if is_gguf(file) and Path(file).is_relative_to(folder)]
+        here = [file for file in inside if Path(file).parent == folder and "mmproj" in file.lower()]
+        found = [file for file in here if _family(file) and _family(file) == _family(model)]
+        if not found and len(set(map(_family, _gguf_models(inside)))) == 1:
+            found = [file for file in here if not _family(file)]  # just mmproj-F16.gguf
+        if found:
+            return [min(found, key=lambda f: (type_of(f) != "Q8_0", type_of(f) != "F16", f))]
+    return []
 
 
 def projector_beside(model: Path) -> Path | None:
-    found = projector_of(model.name, [file.name for file in model.parent.glob("[!.]*")])
-    return model.with_name(found[0]) if found else None
+    """Looks above the model's folder only inside a download, or from a folder named for a type."""
+    model = model.absolute()
+    own = model.parents[1] if _QUANT.search(model.parent.name) else model.parent
+    top = next((up for up in model.parents if up.parent.match("models--*/snapshots")), own)
+    name = model.relative_to(top)
+    paths = [path for depth in range(len(name.parts)) for path in top.glob("*/" * depth + "[!.]*")]
+    found = projector_of(name.as_posix(), [path.relative_to(top).as_posix() for path in paths])
+    return top / found[0] if found else None
+
+
+def _family(file: str) -> str:
+    """A model's name without its type, its punctuation and its publisher's marks."""
+    words = re.split(r"[\W_]+", _QUANT.sub("", _stem(Path(file).name)).lower())
+    return " ".join(word for word in words if word not in ("", "mmproj", "model", "i1", "imat"))
 
 
 def _stem(file: str) -> str:
@@ -200,9 +197,5 @@ def with_type(models: list[str], quant: str) -> list[str]:
 
 def _menu(where: str, models: list[str]) -> str:
     """A name to paste for each model: the short one, unless two models would share it."""
-    lines = []
-    for file in models:
-        quant = type_of(file)
-        unique = quant and len(with_type(models, quant)) == 1
-        lines.append(f"  {where}:{quant}" if unique else f"  {where}/{file}")
-    return "\n".join(lines)
+    short = [f for f in models if type_of(f) and with_type(models, type_of(f)) == [f]]
+    return "\n".join(f"  {where}:{type_of(f)}" if f in short else f"  {where}/{f}" for f in models)

@@ -1,12 +1,10 @@
 """Hugging Face, its mirrors and ModelScope: each can list, describe and download files."""
 
 import glob
-import hashlib
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from aidemo.hub.names import ModelName, is_gguf
@@ -16,17 +14,11 @@ from aidemo.machine.platforms import home, platform_name
 PATIENCE_S = 120  # for a file's first byte: a mirror may have to fetch the file itself first
 
 
-@dataclass(frozen=True)
-class Listing:
-    version: str  # names the folder that holds these files
-    files: list[str]
-
-
-@dataclass(frozen=True)
-class RemoteFile:
+class RemoteFile(NamedTuple):
     name: str
     size: int
     checksum: str
+    earlier: str  # a pattern for what an earlier try may have left
     url: str = ""
 
 
@@ -36,40 +28,35 @@ class HuggingFace:
     Any other has a cache of its own: it may call whatever it likes by a well-known name.
     """
 
-    def __init__(
-        self, repo: str, revision: str, endpoint: str, token: str | bool | None, trusted: bool
-    ) -> None:
-        self.repo, self.revision, self.endpoint = repo, revision or "main", endpoint
-        cache = _hugging_face_cache() if trusted else home() / "sites" / quote(endpoint, safe="")
-        self.folder = cache / f"models--{repo.replace('/', '--')}"
-        self.token = token
+    def __init__(self, name: ModelName, url: str, trusted: bool, token: str | bool | None) -> None:
+        self.repo, self.revision = name.repo, name.revision or "main"
+        self.endpoint, self.token = url, token
+        self.version = ""  # the commit that was listed, which names the folder of its files
+        cache = _hugging_face_cache() if trusted else home() / "sites" / quote(url, safe="")
+        self.folder = cache / f"models--{name.repo.replace('/', '--')}"
 
     def client(self) -> Any:
         from huggingface_hub import HfApi
 
         return HfApi(endpoint=self.endpoint, token=self.token)
 
-    def list_files(self, client: Any) -> Listing:
+    def list_files(self, client: Any) -> list[str]:
         info = client.model_info(self.repo, revision=self.revision, timeout=PATIENCE_S)
-        return Listing(str(info.sha), [file.rfilename for file in info.siblings or []])
+        self.version = info.sha or ""
+        return [file.rfilename for file in info.siblings or []]
 
-    def describe(self, version: str, name: str) -> RemoteFile:
+    def describe(self, name: str) -> RemoteFile:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        url = hf_hub_url(self.repo, name, revision=version, endpoint=self.endpoint)
+        url = hf_hub_url(self.repo, name, revision=self.version, endpoint=self.endpoint)
         found = get_hf_file_metadata(url, token=self.token, timeout=PATIENCE_S)
         # The checksum becomes a file name, so nothing else may pass for one.
-        checksum = found.etag if re.fullmatch(r"[\w-]{1,128}", found.etag or "") else None
-        if found.size is None or checksum is None:
+        if found.size is None or not found.etag or not re.fullmatch(r"[\w-]{1,128}", found.etag):
             raise OSError(f"the answer for {name} has no size or no checksum")
-        return RemoteFile(name, found.size, checksum, url)
+        return RemoteFile(name, found.size, found.etag, f"blobs/{found.etag}*", url)
 
-    def bytes_present(self, file: RemoteFile) -> int:
-        paths = (self._blob(file), self._blob(file).with_suffix(".partial"))
-        return max((path.stat().st_size for path in paths if path.exists()), default=0)
-
-    def download(self, version: str, file: RemoteFile, target: Path) -> None:
-        blob = self._blob(file)
+    def download(self, file: RemoteFile, into: Path) -> None:
+        blob, target = self.folder / "blobs" / file.checksum, into / file.name
         if not is_intact(blob, file):
             self._resume(file, blob)
         target.unlink(missing_ok=True)  # a link whose blob was deleted
@@ -79,42 +66,33 @@ class HuggingFace:
             blob.replace(target)
 
     def _resume(self, file: RemoteFile, blob: Path) -> None:
-        """`hf_hub_download` names its partial file at random, so a killed download starts again.
-
-        Ours has a fixed name. Plain HTTP also keeps large files on the mirror, which Xet bypasses.
-        """
+        """Unlike `hf_hub_download`, this survives a kill, and never leaves a mirror for Xet."""
         from huggingface_hub import constants
         from huggingface_hub.file_download import http_get
         from huggingface_hub.utils import build_hf_headers
 
         constants.HF_HUB_DOWNLOAD_TIMEOUT = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, PATIENCE_S)
         blob.parent.mkdir(exist_ok=True)
-        partial = blob.with_suffix(".partial")
+        partial, url = blob.with_suffix(".partial"), file.url
+        headers = build_hf_headers(token=self.token)
         with partial.open("ab") as out:
-            if out.tell() < file.size:
+            if (done := out.tell()) < file.size:
                 # The size is left out because the library refuses files over 50 GB when told it.
-                headers, done = build_hf_headers(token=self.token), out.tell()
-                http_get(
-                    file.url, out, resume_size=done, headers=headers, displayed_filename=file.name
-                )
+                http_get(url, out, resume_size=done, headers=headers, displayed_filename=file.name)
         if not is_intact(partial, file):
             partial.unlink()
             raise OSError(f"{file.name} arrived damaged and was discarded")
         partial.replace(blob)
 
-    def _blob(self, file: RemoteFile) -> Path:
-        return self.folder / "blobs" / file.checksum
-
 
 class ModelScope:
     """Its library resumes and verifies downloads itself."""
 
-    endpoint = "ModelScope"
-
-    def __init__(self, repo: str, revision: str) -> None:
-        self.repo, self.revision = repo, revision or "master"
-        self.folder = home() / "modelscope" / f"models--{repo.replace('/', '--')}"
-        self.files: dict[str, RemoteFile] = {}
+    def __init__(self, name: ModelName) -> None:
+        self.repo, self.revision = name.repo, name.revision or "master"
+        self.endpoint = "ModelScope"
+        self.version = re.sub(r"\W", "-", self.revision)
+        self.folder = home() / "modelscope" / f"models--{name.repo.replace('/', '--')}"
 
     def client(self) -> Any:
         require("modelscope")
@@ -122,24 +100,20 @@ class ModelScope:
 
         return HubApi()
 
-    def list_files(self, client: Any) -> Listing:
+    def list_files(self, client: Any) -> list[str]:
         listed = client.list_repo_files(self.repo, "model", revision=self.revision)
-        found = [file for file in listed if file.type != "tree"]
-        self.files = {f.path: RemoteFile(f.path, f.size, f.sha256 or "") for f in found}
-        return Listing(re.sub(r"\W", "-", self.revision), list(self.files))
+        self.files = {file.path: file for file in listed if file.type != "tree"}
+        return list(self.files)
 
-    def describe(self, version: str, name: str) -> RemoteFile:
-        return self.files[name]
+    def describe(self, name: str) -> RemoteFile:
+        partial = f"snapshots/*/{glob.escape(name)}.incomplete"
+        return RemoteFile(name, self.files[name].size, self.files[name].sha256 or "", partial)
 
-    def bytes_present(self, file: RemoteFile) -> int:
-        paths = self.folder.glob(f"snapshots/*/{glob.escape(file.name)}.incomplete")
-        return max((path.stat().st_size for path in paths), default=0)
-
-    def download(self, version: str, file: RemoteFile, target: Path) -> None:
-        into = {"cache_dir": self.folder.parent, "local_dir": self.folder / "snapshots" / version}
+    def download(self, file: RemoteFile, into: Path) -> None:
+        places = {"cache_dir": self.folder.parent, "local_dir": into}
         expected = {"expected_sha256": file.checksum or None, "file_size": file.size}
         download_file = self.client().download_file
-        download_file(self.repo, "model", file.name, revision=self.revision, **into, **expected)
+        download_file(self.repo, "model", file.name, revision=self.revision, **places, **expected)
 
 
 def _hugging_face_cache() -> Path:
@@ -171,11 +145,10 @@ def is_intact(path: Path, file: RemoteFile) -> bool:
 
 
 def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
+    from huggingface_hub.utils.sha import sha_fileobj
+
     with path.open("rb") as file:
-        while chunk := file.read(2**20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return sha_fileobj(file).hex()
 
 
 def model_name(folder: Path) -> str:

@@ -52,10 +52,28 @@ def test_shards_are_downloaded_and_load_as_one_model(either_hub, tmp_path):
     parts = write_gguf(tmp_path / "tiny-q4_k_m.gguf", tensors_per_shard=8)
     repo = either_hub.repos["o/r"]
     repo |= {f"Q4_K_M/{part.name}": part.read_bytes() for part in parts}
-    repo["mmproj-Q4_K_M.gguf"] = b"projector"
+    repo["mmproj-m-Q4_K_M.gguf"] = b"another model's projector"
     assert aidemo.load("o/r:Q4_K_M").create_completion("a", max_tokens=2)["choices"]
     assert [name for name, _ in either_hub.downloads] == [f"Q4_K_M/{p.name}" for p in parts]
     assert len(parts) == 3
+
+
+@pytest.mark.parametrize("subfolder", ["", "Q4_0/", "gguf/small/"])
+def test_the_projector_comes_with_the_model_and_is_found(either_hub, tmp_path, subfolder):
+    model = f"{subfolder}v-Q4_0.gguf"
+    either_hub.repos["o/v"] = {
+        model: write_gguf(tmp_path / "tiny.gguf")[0].read_bytes(),
+        "v-Q8_0.gguf": b"eight",
+        "mmproj-F32.gguf": b"large",
+        "mmproj-F16.gguf": b"eyes",
+    }
+    aidemo.load("o/v:Q4_0").projector.unlink()
+    assert [name for name, _ in either_hub.downloads] == [model, "mmproj-F16.gguf"]
+    path = aidemo.fetch("o/v:Q4_0")
+    either_hub.requests.clear()
+    for name in ("o/v:Q4_0", path):
+        assert aidemo.load(name).projector.read_bytes() == b"eyes"
+    assert not either_hub.requests
 
 
 def test_only_one_copy_of_the_weights_is_downloaded(either_hub):
@@ -264,7 +282,7 @@ def test_autodl_gets_a_mirror_and_the_data_disk(monkeypatch):
     monkeypatch.setattr(sources, "platform_name", lambda: "autodl")
     monkeypatch.setattr("aidemo.machine.platforms.platform_name", lambda: "autodl")
     assert chosen_hub() == hub_module.CHINA_MIRROR
-    assert "autodl-tmp" in sources.HuggingFace("o/r", "", chosen_hub(), False, True).folder.parts
+    assert "autodl-tmp" in sources.HuggingFace(parse("o/r"), chosen_hub(), True, False).folder.parts
 
 
 def offline_copy(tmp_path, name):
