@@ -14,8 +14,7 @@ import numpy as np
 from aidemo.files import gguf
 from aidemo.files.folder import read_folder
 from aidemo.machine.extras import require
-from aidemo.runtime.load_llama import load_llama
-from aidemo.runtime.load_pipeline import placement
+from aidemo.runtime.loaders import load_llama, placement
 from aidemo.runtime.logits import LlamaLogits, TransformersLogits
 from aidemo.runtime.patches import quiet_gptqmodel
 
