@@ -16,17 +16,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    machine.env,
-    machine.install,
-    chat.chat,
-    inspect.inspect,
-    quantize.quantize,
-    compare.compare,
-    doctor.doctor,
-    doctor.repair,
-):
-    app.command()(command)
+app.command()(machine.env)
+app.command()(machine.install)
+app.command()(chat.chat)
+app.command()(inspect.inspect)
+app.command()(quantize.quantize)
+app.command()(compare.compare)
+app.command()(doctor.doctor)
+app.command()(doctor.repair)
 
 
 def main() -> None:

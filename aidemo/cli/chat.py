@@ -15,6 +15,7 @@ import aidemo
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 HUBS = re.compile(r"(www\.)?(huggingface\.co|hf\.co|hf-mirror\.com|modelscope\.(cn|ai))")
+PAGE = re.compile(r"/(blob|resolve|tree)/|^/v\w+/(?!openai$|v\d+$)[^/]+$")  # a file, or owner/repo
 
 
 def chat(
@@ -59,8 +60,7 @@ def chat(
 def open_model(model: str, n_ctx: int | None, served: str | None, key_name: str | None) -> Any:
     if not is_server(model):
         if served or key_name:
-            options, example = "--served-model and --api-key-env", "http://127.0.0.1:8000/v1"
-            raise ValueError(f"{options} need a server's URL, such as {example}")
+            raise ValueError("--served-model and --api-key-env need a server's URL as the model.")
         return aidemo.load(model, **({} if n_ctx is None else {"n_ctx": n_ctx}))
     if n_ctx is not None:
         raise ValueError("--n-ctx cannot change a server's context. Set it where that starts.")
@@ -74,10 +74,7 @@ def is_server(model: str) -> bool:
     """Tell a server's URL, which is bare or ends in /v1, from a pasted page of a model hub."""
     if not model.lower().startswith(("http://", "https://")):
         return False
-    url = urlsplit(model)
-    path = url.path.rstrip("/")
-    if HUBS.fullmatch(url.hostname or "") or re.search(r"/(blob|resolve|tree)/", path):
-        return False
-    if re.fullmatch(r"/v\w+/(?!openai$|v\d+$)[^/]+", path):  # owner/repo, on a mirror
+    host, path = urlsplit(model).hostname or "", urlsplit(model).path.rstrip("/")
+    if HUBS.fullmatch(host) or PAGE.search(path):
         return False
     return not path or bool(re.search(r"/v\d+(alpha|beta)?\d*(/|$)", path))

@@ -70,9 +70,6 @@ class Terminal:
     def handle(self, line: str) -> None:
         name, _, argument = line.partition(" ")
         if line.startswith("/") and name[1:].isalpha():  # so /etc/hosts is a message
-            if self._catch_up() and name.lower() == "/undo":
-                say("The last exchange is not the one that you saw. /undo again removes it.")
-                return
             say(self.obey(name.lower(), argument.strip()))
             self.save()
         elif line:
@@ -87,11 +84,20 @@ class Terminal:
             self.save()
 
     def obey(self, command: str, argument: str) -> str:
+        if self._catch_up() and command == "/undo":
+            return "The last exchange is not the one that you saw. /undo again removes it."
         match command:
             case "/help":
                 return HELP
             case "/reset":
-                return self._reset()
+                kept = ""
+                if self._exchanges():
+                    self._before_reset = list(self.chat.messages)
+                    if self.history:
+                        self.chat.save(copy := unused_path(self.history))
+                        kept = f" It is also kept in {copy}"
+                self.chat.reset()
+                return f"The chat is empty again. /undo brings it back.{kept}"
             case "/undo" if self._before_reset and not self._exchanges():
                 self.chat.messages, self._before_reset = self._before_reset, []
                 return "The chat is back."
@@ -105,7 +111,8 @@ class Terminal:
                 self.chat.save(path)
                 return f"Saved to {path}"
             case "/stats":
-                return statistics(self.chat.last_reply, self.chat.context_size)
+                reply, context_size = self.chat.last_reply, self.chat.context_size
+                return statistics(reply, context_size) if reply else "There is no reply yet."
         return f"There is no command {command}.\n{HELP}"
 
     def save(self) -> None:
@@ -127,23 +134,11 @@ class Terminal:
                     return True
         return False
 
-    def _reset(self) -> str:
-        kept = ""
-        if self._exchanges():
-            self._before_reset = list(self.chat.messages)
-            if self.history:
-                self.chat.save(copy := unused_path(self.history))
-                kept = f" It is also kept in {copy}"
-        self.chat.reset()
-        return f"The chat is empty again. /undo brings it back.{kept}"
-
     def _exchanges(self) -> int:
         return sum(message["role"] == "user" for message in self.chat.messages)
 
 
-def statistics(reply: Reply | None, context_size: int | None) -> str:
-    if reply is None:
-        return "There is no reply yet."
+def statistics(reply: Reply, context_size: int | None) -> str:
     rows = {
         "finish reason": reply.finish_reason,
         "prompt tokens": reply.prompt_tokens,
