@@ -6,8 +6,10 @@ import json
 import weakref
 
 import pytest
+from PIL import Image
 
 from aidemo.chat import ChatSession, connect
+from aidemo.chat.content.messages import images_of
 from aidemo.course import widget
 from aidemo.course.widget import ChatPanel
 from tests.chat.scripted import chunk, refusal, says, scripted_server
@@ -128,6 +130,49 @@ def test_retry_after_an_error_sends_the_message_that_failed(panel, mock):
     mock.script = lambda body: says("Whole")
     click(panel, "Retry")
     assert (contents(panel), panel.box.value) == (["One", "Hello", "Two", "Whole"], "")
+
+
+@pytest.mark.parametrize("question", ["What is this?", None])
+def test_retry_keeps_the_images_of_a_question(panel, mock, question):
+    list(panel.chat.stream(question, images=[Image.new("RGB", (8, 8), c) for c in ("red", "blue")]))
+    asked = images_of(panel.chat.messages[0])
+    for script, answer in [(refusal(500, "on fire"), "Hello"), (says("Flags"), "Flags")]:
+        mock.script = lambda body, script=script: script
+        click(panel, "Retry")
+        assert images_of(mock.bodies[-1]["messages"][0]) == asked
+        assert images_of(panel.chat.messages[0]) == asked and contents(panel)[1:] == [answer]
+        assert page(panel).count(f"[image] [image] {question or ''}<") == 1
+        assert answer in page(panel) and "data:" not in page(panel)
+
+
+def test_calls_and_their_results_are_shown_as_text_live_and_later(panel, mock):
+    def weather(city: str) -> str:
+        """Today's weather in a city."""
+        return "<b>rain</b>"
+
+    function = {"name": "weather", "arguments": '{"city": "<i>Oslo"}'}
+    call = [chunk(tool_calls=[{"index": 0, "id": "a", "function": function}]), chunk("tool_calls")]
+    mock.script = lambda body: says("Wet") if body["messages"][-1]["role"] == "tool" else call
+    panel.chat.tools = [weather]
+    type_and_send(panel, "Umbrella?")
+    click(panel, "Retry")
+    for shown in (page(panel), page(ChatPanel(panel.chat))):
+        parts = ["Umbrella?", "weather(", "&lt;i&gt;Oslo", "&lt;b&gt;rain", "Wet"]
+        assert [shown.count(part) for part in parts] == [1] * 5
+        assert sorted(parts, key=shown.index) == parts
+
+
+def test_ctrl_c_keeps_the_reply_and_frees_the_panel(panel, one_piece_a_step):
+    def interrupt(change):
+        view.unobserve_all()
+        raise KeyboardInterrupt
+
+    panel.send("Hi")
+    (view := panel.log.children[-1]).observe(interrupt, "value")
+    with pytest.raises(KeyboardInterrupt):
+        panel.wait()
+    assert contents(panel)[0] == "Hi" and "Stopped" in page(panel)
+    assert not panel.buttons["Send"].disabled
 
 
 def test_settings_save_and_clear(panel, mock, tmp_path):

@@ -28,8 +28,8 @@ CELL = """\
 import time, aidemo
 from aidemo.course.widget import ChatPanel
 class Paced(aidemo.ChatSession):  # or a fast machine would finish before Stop is clicked
-    def events(self, text):
-        for piece in super().events(text):
+    def events(self, text, **options):
+        for piece in super().events(text, **options):
             time.sleep(0.1)
             yield piece
 chat = Paced(aidemo.load({model!r}, n_ctx=2048), temperature=0)
