@@ -6,7 +6,7 @@ They import no torch and run none of a repository's code. `aidemo.doctor` runs t
 from collections.abc import Iterator
 from pathlib import Path
 
-from aidemo.checks import code, packing, template, tokenizer, weights
+from aidemo.checks import code, template, tokenizer, weights
 from aidemo.checks.finding import Finding, download_fix, quote, repairable
 from aidemo.checks.gguf_header import check_gguf
 from aidemo.files.folder import WEIGHT_FILES, WEIGHTS, Folder, model_root, read_folder
@@ -47,7 +47,7 @@ def check_folder(folder: Folder) -> Iterator[Finding]:
         message = f"It {fault}, so nothing says which architecture the weights belong to."
         yield repairable(folder, "config.json", message)
     yield from weights.check_weights(folder)
-    yield from packing.check_packed(folder)
+    yield from weights.check_packed(folder)
     yield from code.check_code(folder)
     yield from tokenizer.check_processor(folder)
     # What could not be read would look missing, and one fault would be reported as several.

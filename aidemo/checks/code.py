@@ -1,14 +1,18 @@
-"""Checks the Python files that a repository brings. They are parsed, and never run."""
+"""Checks that a model's code is there, in its own files or in transformers. None of it is run."""
 
 import ast
 import difflib
+import re
 import warnings
 from collections.abc import Iterator
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
-from aidemo.checks import installed
 from aidemo.checks.finding import Finding, quote, repair_fix, repairable
 from aidemo.files import damage
 from aidemo.files.folder import Folder, table
+from aidemo.machine.extras import installed_version
 from aidemo.wording import some
 
 MAX_CODE_BYTES = 2_000_000
@@ -37,11 +41,10 @@ def check_code(folder: Folder) -> Iterator[Finding]:
             classes = [node.name for node in trees[module].body if isinstance(node, ast.ClassDef)]
             message = f"auto_map names the class {class_name}, which {module}.py does not define."
             yield repairable(folder, file, f"{message}{_renamed(class_name, classes)} {STALE}")
-    if running := installed.transformers_version():
-        yield from _missing_packages(trees)
+    if running := installed_version("transformers"):
         yield from _other_major_version(folder, trees, running)
     model_type = str(folder.config.get("model_type") or "")
-    if model_type and "auto_map" not in folder.config and installed.transformers_lacks(model_type):
+    if model_type and "auto_map" not in folder.config and transformers_lacks(model_type):
         message = f"transformers {running} does not know the model_type {model_type!r}. "
         message += "Unsure: it is newer than the library, or the repository's code was left behind."
         fix = "pip install --upgrade transformers\nOr, if the base model has .py files:\n"
@@ -65,10 +68,8 @@ def _read_modules(folder: Folder) -> tuple[Trees, dict[str, str]]:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # old escapes such as "\d" are not our business
                 trees[module] = ast.parse(damage.read_bytes(folder.path / file, MAX_CODE_BYTES))
-        except (damage.DamagedError, OSError) as error:
-            faults[module] = str(error)
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            faults[module] = f"It is not valid Python: {error}. Unsure: it may have been cut short."
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            faults[module] = f"It cannot be read as Python: {error}"
         else:
             for node in ast.walk(trees[module]):
                 name = node.module if isinstance(node, ast.ImportFrom) and node.level == 1 else None
@@ -92,20 +93,6 @@ def _renamed(name: str, present: list[str]) -> str:
     return f" Unsure: it may have been renamed to {close[0]}." if close else ""
 
 
-def _missing_packages(trees: Trees) -> Iterator[Finding]:
-    for module, tree in trees.items():
-        names = set()
-        for node in tree.body:  # an import inside `try` or `if` is optional
-            if isinstance(node, ast.Import):
-                names |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.add(node.module.partition(".")[0])
-        if missing := sorted(name for name in names if not installed.has_module(name)):
-            message = f"It imports {some(missing)}, which is not installed."
-            fix = "Install what the model's card lists. If you know these packages:\npip install "
-            yield Finding("warning", f"{module}.py", message, fix + " ".join(missing))
-
-
 def _other_major_version(folder: Folder, trees: Trees, running: str) -> Iterator[Finding]:
     saved = str(folder.config.get("transformers_version"))
     major = saved.partition(".")[0]
@@ -114,17 +101,32 @@ def _other_major_version(folder: Folder, trees: Trees, running: str) -> Iterator
         return
     message = f"The repository's code was saved with transformers {saved}, and {running} is "
     message += "installed. Unsure: it may work, fail to import, or produce nonsense."
-    buffers = [
-        f"{module}.py line {node.lineno}"
-        for module, tree in trees.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.keyword) and node.arg == "persistent"
-        if getattr(node.value, "value", None) is False
-    ]
+    files = [folder.path / f"{module}.py" for module in trees]
+    buffers = [file.name for file in files if b"persistent=False" in file.read_bytes()]
     if buffers:
         message += f" Version 5 may leave its unsaved buffers uninitialised: {some(buffers)}."
     # With an implementation of its own, transformers runs that code only on request.
-    needed = installed.transformers_lacks(str(folder.config.get("model_type")))
+    needed = transformers_lacks(str(folder.config.get("model_type")))
     pinned = quote("transformers==" + saved.partition(".dev")[0])
     fix = f"If it misbehaves, in a separate environment:\npip install {pinned}"
     yield Finding("warning" if needed or buffers else "info", "config.json", message, fix)
+
+
+def transformers_lacks(name: str) -> bool:
+    """Whether a model type or a tokenizer class is unknown to it. False when we cannot tell."""
+    known, name = _known_names(), name.removesuffix("Fast")
+    # Classes such as BartTokenizer live on as aliases, in a folder named after the model.
+    return bool(known) and not {name, name.removesuffix("Tokenizer").lower()} & known
+
+
+@cache
+def _known_names() -> set[str]:
+    """Read from transformers' files, because importing it takes seconds."""
+    spec = find_spec("transformers")
+    if not spec or not spec.origin:
+        return set()
+    models = Path(spec.origin).parent / "models"
+    names = {folder.name.replace("_", "") for folder in models.iterdir()}
+    for file in (models / "auto").glob("*.py"):
+        names.update(re.findall(r'"([\w.-]+)"', file.read_text(encoding="utf-8")))
+    return names | {"PreTrainedTokenizer"}

@@ -25,10 +25,16 @@ CONVERT_AGAIN = (
 
 
 def check_gguf(path: Path) -> list[Finding]:
+    headers, damaged = read_shards(path)
+    return damaged or list(_check_contents(headers))
+
+
+def read_shards(path: Path) -> tuple[list[gguf.Header], list[Finding]]:
+    """The headers of a model's files, and a finding for each file that is not whole."""
     shards = [path.with_name(name) for name in gguf.shard_names(path.name)]
     if missing := [shard for shard in shards if not (shard.exists() or shard.is_symlink())]:
         message = f"Shards are missing: {some(s.name for s in missing)}. All must be side by side."
-        return [Finding("error", missing[0].name, message, download_fix(missing[0]))]
+        return [], [Finding("error", missing[0].name, message, download_fix(missing[0]))]
     headers, findings = [], []
     for shard in shards:
         try:
@@ -39,12 +45,16 @@ def check_gguf(path: Path) -> list[Finding]:
         except (ValueError, OSError) as error:
             cause = error.cause if isinstance(error, gguf.GgufError) else str(error)
             findings.append(Finding("error", shard.name, cause, download_fix(shard)))
-    return findings or list(_check_contents(headers))
+    return headers, findings
 
 
 def _check_contents(headers: list[gguf.Header]) -> Iterator[Finding]:
     first, file = headers[0], headers[0].path.name
     tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
+    declared = number(first.setting("block_count"))
+    declared -= number(first.setting("nextn_predict_layers"))  # a converter may leave these out
+    layers = {found[1] for name in tensors if (found := re.match(r"blk\.(\d+)\.", name))}
+    embedding, tokens = tensors.get("token_embd.weight"), len(_list(first, "tokens"))
     if first.metadata.get("general.type") == "adapter":
         message = "This is an adapter without its base model, and cannot run alone."
         fix = f"aidemo.load(BASE_GGUF, lora_path={str(first.path)!r})"
@@ -56,25 +66,17 @@ def _check_contents(headers: list[gguf.Header]) -> Iterator[Finding]:
         message = f"It is one of {count} shards, but was renamed, so the others cannot be found."
         fix = f"Give each shard back its name, of the form NAME-00001-of-{count:05}.gguf"
         yield Finding("error", file, message, fix)
-    elif fault := _disagreement(first, tensors):
-        yield Finding("error", file, fault, CONVERT_AGAIN)
+    elif not tensors:
+        message = "It holds no tensors: it is a vocabulary, or a conversion found no weights."
+        yield Finding("error", file, message, CONVERT_AGAIN)
+    elif 0 < len(layers) < declared:
+        message = f"It declares {declared} layers and holds {len(layers)}: its source lacked some."
+        yield Finding("error", file, message, CONVERT_AGAIN)
+    elif embedding and tokens and embedding.shape[1:] != (tokens,):
+        message = f"It has {tokens:,} tokens, but another model's embedding, {embedding.shape}."
+        yield Finding("error", file, message, CONVERT_AGAIN)
     elif first.setting("attention.causal", True) and not first.setting("pooling_type"):
         yield from check_template(header_facts(first))
-
-
-def _disagreement(header: gguf.Header, tensors: dict[str, gguf.Tensor]) -> str:
-    if not tensors:
-        return "It holds no tensors: it is a vocabulary alone, or a conversion found no weights."
-    declared = number(header.setting("block_count"))
-    declared -= number(header.setting("nextn_predict_layers"))  # a converter may leave these out
-    layers = {found[1] for name in tensors if (found := re.match(r"blk\.(\d+)\.", name))}
-    if layers and len(layers) < declared:
-        return f"It declares {declared} layers and holds {len(layers)}. Its source was incomplete."
-    embedding, tokens = tensors.get("token_embd.weight"), _list(header, "tokens")
-    if embedding and tokens and embedding.shape[1:] != (len(tokens),):
-        evidence = f"It has {len(tokens):,} tokens, but the embedding's shape is {embedding.shape}."
-        return f"{evidence} Tokenizer and weights came from different models."
-    return ""
 
 
 def _list(header: gguf.Header, key: str) -> list:
@@ -89,11 +91,8 @@ def header_facts(header: gguf.Header) -> ChatFacts:
         id_ = header.metadata.get(f"tokenizer.ggml.{role}_token_id")
         return str(tokens[id_]) if isinstance(id_, int) and 0 <= id_ < len(tokens) else ""
 
-    control = {
-        str(token): id_
-        for id_, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
-        if kind in (CONTROL, USER_DEFINED)
-    }
+    typed = enumerate(zip(tokens, kinds, strict=False))
+    control = {str(token): id_ for id_, (token, kind) in typed if kind in (CONTROL, USER_DEFINED)}
     template = str(header.metadata.get("tokenizer.chat_template", ""))
     named = {text("eos"), text("eot"), text("eom")}
     return ChatFacts(

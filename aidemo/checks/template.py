@@ -5,7 +5,6 @@ The template is tried on a short chat in the sandbox, and judged by what it writ
 
 import re
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +32,8 @@ CHAT = [
     {"role": "user", "content": FOLLOW_UP},
 ]
 SYSTEM = {"role": "system", "content": "First instruction"}
+# A template called raise_exception, or missed some input. Any other failure is a fault.
+REFUSALS = (jinja2.TemplateError, jinja2.UndefinedError, TypeError)
 # Qwen publishes its base models with a template whose end token does not stop them.
 QWEN_BASE = re.compile(r"(Qwen/)?Qwen[\d.]*(-Coder|-Math)?-[\d.]+B(-A[\d.]+B)?(-Base)?", re.I)
 
@@ -61,12 +62,16 @@ class ChatFacts:
         """Only the name tells Qwen's base model from a fine-tune of it that never stops."""
         return "info" if QWEN_BASE.fullmatch(self.name) else "warning"
 
+    def stop_fix(self, ending: str) -> str:
+        return f"Add {self.control[ending]} to the stop tokens, eos_token_id, or run:\n{self.fix}"
+
 
 @dataclass(frozen=True)
 class Trial:
     fault: Finding | None = None  # why the template cannot be used with this tokenizer
     expects_other_input: bool = False  # such as pictures, so the fault may be our plain chat's
     unstopped: str = ""  # the token that ends its turns, if generation does not stop there
+    drops_system: bool = False
 
 
 def folder_template(folder: Folder) -> tuple[str, str]:
@@ -116,69 +121,66 @@ def check_template(facts: ChatFacts) -> Iterator[Finding]:
     trial = try_template(facts)
     if trial.fault:
         yield trial.fault
-        return
-    if trial.unstopped:
-        yield _never_stops(facts, trial.unstopped)
-    try:
-        if _dropped(facts, [SYSTEM, *CHAT]):
-            message = "The chat template drops a system prompt without an error."
-            fix = "Put it at the start of the first question, as aidemo.ChatSession does."
-            yield Finding("warning", facts.template_file, message, fix)
-    except TemplateError as error:
-        if not _is_refusal(error):
-            yield _unusable(facts, error)
+    if ending := trial.unstopped:
+        message = f"The chat template ends a turn with {ending} (id {facts.control[ending]}), but "
+        message += "that is not a stop token. The model answers, and then goes on for ever."
+        sure = ending == facts.eos or facts.named_for_chat
+        message += "" if sure else " Unsure: a base model may merely carry a template."
+        severity = "error" if sure else facts.unstopped_severity
+        yield Finding(severity, facts.stops_file, message, facts.stop_fix(ending))
+    if trial.drops_system:
+        message = "The chat template drops a system prompt without an error."
+        fix = "Put it at the start of the first question, as aidemo.ChatSession does."
+        yield Finding("warning", facts.template_file, message, fix)
 
 
 def try_template(facts: ChatFacts) -> Trial:
     if not facts.template:
         return Trial(_missing(facts))
     try:
-        if lost := _dropped(facts, CHAT):
+        prompt = _render(facts, CHAT)
+        if lost := sorted({m["role"] for m in CHAT if m["content"] not in prompt}):
             return _loses_text(facts, lost)
-        between, last = _after_reply(facts)
+        # A template may refuse a system prompt, or insist that the user speaks last.
+        with_system = _render(facts, [SYSTEM, *CHAT], may_refuse=True)
+        last = _markers(facts, _render(facts, CHAT[:2], may_refuse=True).partition(REPLY)[2])
     except TemplateError as error:
-        return Trial(_unusable(facts, error), expects_other_input=_is_refusal(error))
+        cause = error.__cause__ or error
+        if type(cause) not in REFUSALS:
+            message = f"The chat template is broken, or was cut short: {cause}"
+            return Trial(Finding("error", facts.template_file, message, facts.fix))
+        message = f"The chat template refuses a plain chat ({cause}), so it was not checked."
+        return Trial(Finding("info", facts.template_file, message, ""), expects_other_input=True)
+    between = _markers(facts, prompt.partition(REPLY)[2].partition(FOLLOW_UP)[0])
     if fault := _foreign(facts, between, last):
         return Trial(fault)
     # Some templates end only the final reply, and some let the next speaker's token do it.
     endings = [text for text in between + last[:1] if text in facts.control]
-    return Trial(unstopped=endings[0] if endings and not facts.stops & set(endings) else "")
+    unstopped = endings[0] if endings and not facts.stops & set(endings) else ""
+    drops = bool(with_system) and any(m["content"] not in with_system for m in [SYSTEM, *CHAT])
+    return Trial(unstopped=unstopped, drops_system=drops)
 
 
 def _loses_text(facts: ChatFacts, roles: list[str]) -> Trial:
-    file = facts.template_file
     message = f"The chat template leaves out text that the {' and the '.join(roles)} wrote."
     parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
-    with suppress(TemplateError):
-        if all(each["content"] in _render(facts, parts) for each in CHAT):
-            message += " It reads only lists of parts, so plain text from a runtime is lost."
-            fix = 'Give content as [{"type": "text", "text": ...}], as aidemo.ChatSession does.'
-            return Trial(Finding("warning", file, message, fix), expects_other_input=True)
-    return Trial(Finding("error", file, message, facts.fix))
+    prompt = _render(facts, parts, may_refuse=True)
+    if any(m["content"] not in prompt for m in CHAT):
+        return Trial(Finding("error", facts.template_file, message, facts.fix))
+    message += " It reads only lists of parts, so plain text from a runtime is lost."
+    fix = 'Give content as [{"type": "text", "text": ...}], as aidemo.ChatSession does.'
+    return Trial(Finding("warning", facts.template_file, message, fix), expects_other_input=True)
 
 
-def _render(facts: ChatFacts, messages: list[Any]) -> str:
+def _render(facts: ChatFacts, messages: list[Any], may_refuse: bool = False) -> str:
     asks = messages[-1]["role"] == "user"
     tokens = {"bos_token": facts.bos, "eos_token": facts.eos}
-    return render(facts.template, messages, add_generation_prompt=asks, **tokens)
-
-
-def _dropped(facts: ChatFacts, messages: list[dict[str, str]]) -> list[str]:
-    """The roles of the messages whose text does not reach the prompt."""
-    prompt = _render(facts, messages)
-    return sorted({message["role"] for message in messages if message["content"] not in prompt})
-
-
-def _after_reply(facts: ChatFacts) -> tuple[list[str], list[str]]:
-    """The markers after a reply: up to the next question, and when the chat ends there."""
-    between = _render(facts, CHAT).partition(REPLY)[2].partition(FOLLOW_UP)[0]
     try:
-        last = _render(facts, CHAT[:2]).partition(REPLY)[2]
+        return render(facts.template, messages, add_generation_prompt=asks, **tokens)
     except TemplateError as error:
-        if not _is_refusal(error):  # a template may insist that the user speaks last
-            raise
-        last = ""
-    return _markers(facts, between), _markers(facts, last)
+        if may_refuse and type(error.__cause__) in REFUSALS:
+            return ""
+        raise
 
 
 def _markers(facts: ChatFacts, text: str) -> list[str]:
@@ -199,21 +201,6 @@ def _missing(facts: ChatFacts) -> Finding:
     return Finding("info", facts.template_file, message, fix)
 
 
-def _is_refusal(error: TemplateError) -> bool:
-    """Whether it called raise_exception or missed some input. Any other failure is a fault."""
-    return type(error.__cause__) in (jinja2.TemplateError, jinja2.UndefinedError, TypeError)
-
-
-def _unusable(facts: ChatFacts, error: TemplateError) -> Finding:
-    cause = error.__cause__ or error
-    if not _is_refusal(error):
-        message = f"The chat template is broken, or was cut short: {cause}"
-        return Finding("error", facts.template_file, message, facts.fix)
-    message = f"The chat template was not checked, because it refuses a plain chat ({cause}). "
-    message += "Unsure: it may expect tools, pictures or sound."
-    return Finding("info", facts.template_file, message, "")
-
-
 def _foreign(facts: ChatFacts, between: list[str], last: list[str]) -> Finding | None:
     if facts.vocabulary is None:
         return None
@@ -229,14 +216,3 @@ def _foreign(facts: ChatFacts, between: list[str], last: list[str]) -> Finding |
         message = f"{evidence}, and never the tokenizer's own {opener}. Unsure: {cause}"
         return Finding("warning", facts.template_file, message, facts.fix)
     return None
-
-
-def _never_stops(facts: ChatFacts, ending: str) -> Finding:
-    id_ = facts.control[ending]
-    message = f"The chat template ends a turn with {ending} (id {id_}), but that is not a stop "
-    message += "token. The model answers, and then goes on for ever."
-    fix = f"Add {id_} to the stop tokens, eos_token_id, or run:\n{facts.fix}"
-    if ending == facts.eos or facts.named_for_chat:
-        return Finding("error", facts.stops_file, message, fix)
-    message += " Unsure: this is harmless in a base model that merely carries a template."
-    return Finding(facts.unstopped_severity, facts.stops_file, message, fix)

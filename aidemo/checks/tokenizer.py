@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from aidemo.checks import installed
-from aidemo.checks.finding import Finding, Severity, repairable
+from aidemo.checks.code import transformers_lacks
+from aidemo.checks.finding import Finding, repairable
 from aidemo.files.folder import Folder, table
 from aidemo.wording import some
 
@@ -59,26 +59,18 @@ def check_tokenizer(folder: Folder) -> Iterator[Finding]:
     has_merges = folder.names & {"tokenizer.json", "merges.txt"}
     if not has_vocabulary(folder):
         if reads_text and not own_code and not named.startswith(BYTE_TOKENIZERS):
-            message = (
-                "There is no vocabulary: no tokenizer.json, tokenizer.model or vocab file. "
-                "model.save_pretrained() saves the weights and the config, but not the tokenizer."
-            )
-            yield repairable(folder, "tokenizer.json", message)
+            message = "There is no vocabulary: no tokenizer.json, tokenizer.model or vocab file. "
+            why = "model.save_pretrained() saves the weights and the config, but not the tokenizer."
+            yield repairable(folder, "tokenizer.json", message + why)
     elif named.startswith(("GPT2", "Qwen2", "Roberta")) and not has_merges:
         message = f"{named} needs tokenizer.json, or this file beside vocab.json. Neither is here."
         yield repairable(folder, "merges.txt", message)
-    if named and not own_code and installed.transformers_lacks(named):
+    if named and not own_code and transformers_lacks(named):
         message = f"Tokenizer class {named} does not exist in this transformers. "
         message += "Its code was left behind, or it needs a newer version."
-        severity: Severity = "error"
-        if "tokenizer.json" in folder.names:
-            severity = "warning"
-            message += " Unsure: tokenizer.json, which is used instead, may not be alike."
-        yield repairable(folder, "tokenizer_config.json", message, severity)
-    yield from check_token_ids(folder)
-
-
-def check_token_ids(folder: Folder) -> Iterator[Finding]:
+        spare = "tokenizer.json" in folder.names
+        message += " Unsure: tokenizer.json, which is used instead, may differ." if spare else ""
+        yield repairable(folder, "tokenizer_config.json", message, "warning" if spare else "error")
     rows, ordinary, added = folder.embedding_rows, ordinary_tokens(folder), added_tokens(folder)
     if not rows or not ordinary:
         return
@@ -105,8 +97,5 @@ def check_processor(folder: Folder) -> Iterator[Finding]:
     if not sign or folder.names & set(PROCESSOR_FILES):
         return
     message = f"config.json has {sign}, but no processor was saved to prepare pictures or sound."
-    if "auto_map" in folder.config:
-        message += " Unsure: the repository's own code may do without one."
-        yield repairable(folder, PROCESSOR_FILES[0], message, "warning")
-    else:
-        yield repairable(folder, PROCESSOR_FILES[0], message)
+    doubt = " Unsure: its own code may do without one." if "auto_map" in folder.config else ""
+    yield repairable(folder, PROCESSOR_FILES[0], message + doubt, "warning" if doubt else "error")

@@ -1,14 +1,16 @@
-"""Checks that the weights are there, and that they are the ones that config.json describes.
+"""Checks that the weights are there, and are shaped and packed as config.json says.
 
 transformers fills a weight that it does not find with random numbers and carries on, so these
 faults end in nonsense more often than in an exception.
 """
 
+import json
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
-from aidemo.checks.finding import BASE, Finding, download_fix, quote, repairable
+from aidemo.checks.finding import BASE, Finding, download_fix, quote, repair_fix, repairable
 from aidemo.files.folder import INDEX, MODEL_FILES, WEIGHT_FILES, WEIGHTS, Folder, number, table
 from aidemo.wording import some
 
@@ -22,19 +24,40 @@ WRAPPERS = {
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma", "gemma2", "gemma3_text")
 RANDOM = "transformers fills what is missing with random numbers, so the model talks nonsense."
 SAVE_AGAIN = 'Save the whole model again, where it was trained: model.save_pretrained("new-folder")'
+# The end of a tensor's name gives its format away.
+SUFFIXES = {
+    ".qweight": "gptq or awq",
+    ".weight_packed": "compressed-tensors",
+    ".absmax": "bitsandbytes",
+    ".SCB": "bitsandbytes",
+    ".weight_scale_inv": "fp8",
+    ".q_weight": "exl2",
+    ".trellis": "exl3",
+    ".biases": "mlx",
+}
+# What transformers needs for each method, and which other runtimes read it.
+PACKAGES = {
+    "gptq": ("gptqmodel", "vLLM and SGLang"),
+    "awq": ("gptqmodel", "vLLM, SGLang and LMDeploy"),
+    "compressed-tensors": ("compressed_tensors", "vLLM and SGLang"),
+    "bitsandbytes": ("bitsandbytes", "vLLM"),
+}
+ELSEWHERE = {  # for the other methods: the runtime that reads them, and its package
+    "exl2": ("ExLlamaV2", "exllamav2"),
+    "exl3": ("ExLlamaV3", "exllamav3"),
+    "mlx": ("MLX", "mlx-lm"),
+    "smooth_quant": ("LMDeploy", "lmdeploy"),
+    "modelopt": ("TensorRT-LLM or vLLM", "vllm"),
+}
 
 
 def check_adapter(folder: Folder) -> Finding:
     base = folder.json.get("adapter_config.json", {}).get("base_model_name_or_path") or BASE
-    merge = (
-        "import peft, transformers; "
-        f"base = transformers.AutoModelForCausalLM.from_pretrained({base!r}); "
-        f"model = peft.PeftModel.from_pretrained(base, {str(folder.path)!r}); "
-        "model.merge_and_unload().save_pretrained('merged')"
-    )
+    load = f"transformers.AutoModelForCausalLM.from_pretrained({base!r})"
+    adapted = f"peft.PeftModel.from_pretrained({load}, {str(folder.path)!r})"
+    merge = f"import peft, transformers; {adapted}.merge_and_unload().save_pretrained('merged')"
     message = f"This is an adapter without its base model, {base}, and cannot run alone."
-    fix = "Merge it into its base, then add the base's other files:\npip install peft\n"
-    fix += f"python -c {quote(merge)}\n"
+    fix = f"Merge it, then add the base's files:\npip install peft\npython -c {quote(merge)}\n"
     fix += f"aidemo repair merged --base {quote(str(base))} --out complete"
     return Finding("error", "adapter_config.json", message, fix)
 
@@ -54,14 +77,6 @@ def check_weights(folder: Folder) -> Iterator[Finding]:
         yield misfit
 
 
-def check_fit(folder: Folder) -> Finding | None:
-    """Weights against config. Only the most telling fault is given: the others follow from it."""
-    if not folder.tensors or not folder.config:
-        return None
-    checks = (_wrapped, _vocabulary_size, _layer_count, _every_tensor, _promised_by_index)
-    return next((finding for check in checks for finding in check(folder)), None)
-
-
 def stored_layers(folder: Folder) -> int:
     return len({found[1] for name in folder.tensors if (found := LAYER.match(name))})
 
@@ -76,44 +91,46 @@ def plain_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _wrapped(folder: Folder) -> Iterator[Finding]:
+def check_fit(folder: Folder) -> Finding | None:
+    """Weights against config. Only the most telling fault is given: the others follow from it."""
+    return next(_misfits(folder), None) if folder.tensors and folder.config else None
+
+
+def _misfits(folder: Folder) -> Iterator[Finding]:
     for prefix, wrapper in WRAPPERS.items():
         if all(name.startswith(prefix) for name in folder.tensors):
             message = f"Saved inside {wrapper}, each name has an extra {prefix!r}. {RANDOM}"
             fix = "Unwrap it (model._orig_mod, model.module or model.merge_and_unload())."
             yield Finding("error", folder.weight_files[0], message, f"{fix} {SAVE_AGAIN}")
-
-
-def _vocabulary_size(folder: Folder) -> Iterator[Finding]:
+    model_type = str(folder.config.get("model_type"))
+    run_it = f"aidemo doctor {quote(folder.path)} --run"
+    known, own_code = model_type in LLAMA_LIKE, "auto_map" in folder.config
     rows, declared = folder.embedding_rows, number(folder.config.get("vocab_size"))
     # Repository code may add rows of its own, and so do these two families.
-    model_type = str(folder.config.get("model_type"))
-    pads = "auto_map" in folder.config or model_type.startswith(("mllama", "moshi"))
+    pads = own_code or model_type.startswith(("mllama", "moshi"))
     if folder.is_language_model and rows and declared and rows != declared and not pads:
         message = f"vocab_size is {declared:,}, but the embedding has {rows:,} rows. "
         message += "The config is from before tokens were added, or is another model's."
         yield repairable(folder, "config.json", message)
-
-
-def _layer_count(folder: Folder) -> Iterator[Finding]:
-    declared = number(folder.config.get("num_hidden_layers") or folder.config.get("n_layer"))
-    stored = stored_layers(folder)
-    if not (folder.is_language_model and declared and stored):
-        return
-    evidence = f"It declares {declared:,} layers, but the weights hold {stored}."
-    known = folder.config.get("model_type") in LLAMA_LIKE
-    if stored < declared and not known and declared % stored == 0:
-        message = f"{evidence} Unsure: some architectures count or use each stored layer twice."
-        yield Finding("info", "config.json", message, f"aidemo doctor {quote(folder.path)} --run")
-    elif stored < declared:
-        yield repairable(folder, "config.json", f"{evidence} {RANDOM}")
-    elif stored > declared and known:  # elsewhere, they can be a head that predicts further tokens
-        yield repairable(folder, "config.json", f"{evidence} The rest would be ignored.")
+    layers = number(folder.config.get("num_hidden_layers") or folder.config.get("n_layer"))
+    if folder.is_language_model and layers and (stored := stored_layers(folder)):
+        evidence = f"It declares {layers:,} layers, but the weights hold {stored}."
+        if stored < layers and not known and layers % stored == 0:
+            message = f"{evidence} Unsure: some architectures use each stored layer twice."
+            yield Finding("info", "config.json", message, run_it)
+        elif stored < layers:
+            yield repairable(folder, "config.json", f"{evidence} {RANDOM}")
+        elif stored > layers and known:  # elsewhere they can be a head that predicts more tokens
+            yield repairable(folder, "config.json", f"{evidence} The rest would be ignored.")
+    if known and not own_code:
+        yield from _every_tensor(folder)
+    listed = table(folder.json.get(INDEX, {}).get("weight_map"))
+    if absent := [name for name in listed if name not in folder.tensors and "lm_head" not in name]:
+        message = f"No shard holds {some(absent)}. Unsure: the files may be from different saves."
+        yield Finding("warning", INDEX, message, run_it)
 
 
 def _every_tensor(folder: Folder) -> Iterator[Finding]:
-    if folder.config.get("model_type") not in LLAMA_LIKE or "auto_map" in folder.config:
-        return
     expected = llama_shapes(folder.config, with_head=folder.is_language_model)
     # A packed layer has no .weight, but has other tensors under the same module.
     names = [name.removeprefix("model.") for name in folder.tensors if not name.endswith(".bias")]
@@ -163,8 +180,84 @@ def llama_shapes(config: dict[str, Any], with_head: bool) -> dict[str, tuple[int
     return shapes
 
 
-def _promised_by_index(folder: Folder) -> Iterator[Finding]:
-    listed = table(folder.json.get(INDEX, {}).get("weight_map"))
-    if absent := [name for name in listed if name not in folder.tensors and "lm_head" not in name]:
-        message = f"No shard holds {some(absent)}. Unsure: the files may be from different saves."
-        yield Finding("warning", INDEX, message, f"aidemo doctor {quote(folder.path)} --run")
+def packed_format(folder: Folder) -> str:
+    """The format that the tensors' names show; empty for ordinary weights."""
+    endings = {name[name.rfind(".") :] for name in folder.tensors}
+    return next((method for ending, method in SUFFIXES.items() if ending in endings), "")
+
+
+def infer_quantization(folder: Folder) -> dict[str, Any]:
+    """A GPTQ or AWQ config, from the shapes of the layers; empty unless they all agree.
+
+    Both pack small integers into int32. With `scales` of shape (groups, outputs), GPTQ packs
+    along the inputs and AWQ along the outputs.
+    """
+    found = set()
+    for module in (n.removesuffix(".qweight") for n in folder.tensors if n.endswith(".qweight")):
+        try:
+            rows, columns = folder.tensors[f"{module}.qweight"].shape
+            groups, outputs = folder.tensors[f"{module}.scales"].shape
+            zero_groups, zeros = folder.tensors[f"{module}.qzeros"].shape
+            bits = zeros * 32 // outputs
+            method, inputs = ("gptq", rows * 32 // bits) if columns == outputs else ("awq", rows)
+            group_size = -1 if groups == 1 else inputs // groups
+        except (KeyError, ValueError, ZeroDivisionError):
+            return {}
+        if zero_groups != groups or columns not in (outputs, zeros) or bits not in (2, 3, 4, 8):
+            return {}
+        found.add((method, bits, group_size))
+    if len(found) != 1:
+        return {}
+    method, bits, group_size = found.pop()
+    # desc_act=True makes the runtime follow the stored order of columns, whichever it is.
+    rest = {"desc_act": True} if method == "gptq" else {"version": "gemm", "zero_point": True}
+    return {"quant_method": method, "bits": bits, "group_size": group_size, **rest}
+
+
+def contradictions(declared: dict[str, Any], inferred: dict[str, Any]) -> list[str]:
+    if declared.get("quant_method") not in ("gptq", "awq") or not inferred:
+        return []
+    keys = ["quant_method", "bits"]
+    if inferred["group_size"] != -1:  # one group for each row can also be written as its length
+        keys.append("group_size")
+    wrong = [key for key in keys if key in declared and declared[key] != inferred[key]]
+    return [f"{key} is {declared[key]} but the shapes say {inferred[key]}" for key in wrong]
+
+
+def check_packed(folder: Folder) -> Iterator[Finding]:
+    if not folder.config or not folder.tensors:
+        return
+    declared, inferred = folder.quantization, infer_quantization(folder)
+    packed = inferred.get("quant_method") or packed_format(folder)
+    method = packed if packed in ELSEWHERE else declared.get("quant_method") or packed
+    package, others = PACKAGES.get(method, ("", ""))
+    if method in ELSEWHERE:
+        runtime, package = ELSEWHERE[method]
+        message = f"The weights are packed as {method}, which needs {runtime}, not transformers."
+        fix = f"Use `aidemo quantize` on the original, or that runtime:\npip install {package}"
+        yield Finding("error", folder.weight_files[0], message, fix)
+    elif packed and not declared:
+        message = (
+            f"The weights are packed as {packed}, but there is no quantization_config to say so. A "
+            "runtime then looks for ordinary weights, finds none, and leaves those layers random."
+        )
+        if package:
+            message += f" Once declared, it is read by {others}, or transformers with {package}."
+        fix = f"Copy quantization_config from the quantizer's output into {quote(folder.path)}."
+        if inferred:
+            fix = f'Add "quantization_config": {json.dumps(inferred)}, or run:\n'
+            fix += repair_fix(folder.path)
+        yield Finding("error", "config.json", message, fix)
+    elif method in ("gptq", "awq") and all(t.dtype != "I32" for t in folder.tensors.values()):
+        message = f"Its quantization_config is stale: it says {method}, but no weight is packed."
+        yield repairable(folder, "config.json", message)
+    elif wrong := contradictions(declared, inferred):
+        message = f"In quantization_config, {'; '.join(wrong)}. They would be unpacked wrongly."
+        yield repairable(folder, "config.json", message)
+    elif package and not find_spec(package):
+        message = f"The weights are packed as {method}. transformers reads that with {package}, "
+        message += f"which is not installed. It is also read by {others}, but not by llama.cpp."
+        fix = "pip install gptqmodel optimum" if method == "gptq" else f"pip install {package}"
+        yield Finding(
+            "warning" if find_spec("transformers") else "info", "config.json", message, fix
+        )

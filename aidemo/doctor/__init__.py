@@ -4,9 +4,8 @@ report = diagnose("my-fine-tune", run=True, base="HuggingFaceTB/SmolLM2-135M-Ins
 repair("my-fine-tune", "HuggingFaceTB/SmolLM2-135M-Instruct", "my-fine-tune-repaired")
 """
 
-from aidemo.checks import Finding
+from aidemo.checks.finding import Finding, Report
 from aidemo.doctor.examine import diagnose
 from aidemo.doctor.rebuild import repair
-from aidemo.doctor.report import Report
 
 __all__ = ["Finding", "Report", "diagnose", "repair"]

@@ -7,10 +7,9 @@ worth a look.
 import filecmp
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from aidemo.checks import Finding, check_files
-from aidemo.checks.finding import BASE, repair_fix, repairable
+from aidemo.checks.finding import BASE, label, repairable
 from aidemo.checks.gguf_header import header_facts
 from aidemo.checks.template import ChatFacts, folder_facts
 from aidemo.checks.tokenizer import PROCESSOR_FILES, ordinary_tokens
@@ -22,16 +21,11 @@ from aidemo.wording import some
 # A wrong value in one of these changes the output, and no shape shows it.
 SILENT_SETTINGS = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "hidden_act", "model_type")
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+WRONG_BASE = "Give the model that these weights were really made from as --base."
 
 
-def chat_facts(path: Path) -> ChatFacts | None:
-    """None for a GGUF file that cannot be read."""
-    if path.is_dir():
-        return folder_facts(read_folder(path))
-    try:
-        return header_facts(gguf.read_model(path))
-    except (ValueError, OSError):
-        return None
+def chat_facts(path: Path) -> ChatFacts:
+    return folder_facts(read_folder(path)) if path.is_dir() else header_facts(gguf.read_model(path))
 
 
 def base_errors(base: Path) -> str:
@@ -41,15 +35,16 @@ def base_errors(base: Path) -> str:
 def compare_files(path: Path, base: Path) -> Iterator[Finding]:
     if errors := base_errors(base):
         message = f"Not compared, because the base is itself faulty. {errors}"
-        yield Finding("warning", base.name, message, f"aidemo doctor {BASE}")
+        yield Finding("warning", label(base), message, f"aidemo doctor {BASE}")
         return
     if path.is_dir() and base.is_dir():
         yield from _compare_folders(read_folder(path), read_folder(base))
-    if (ours := chat_facts(path)) and (theirs := chat_facts(base)) and ours.control:
-        yield from _compare_chat(ours, theirs)
-
-
-def _compare_chat(ours: ChatFacts, theirs: ChatFacts) -> Iterator[Finding]:
+    try:
+        ours, theirs = chat_facts(path), chat_facts(base)
+    except (ValueError, OSError):  # a damaged GGUF file, which the file checks report
+        return
+    if not ours.control:  # there is no tokenizer to compare
+        return
     if theirs.template and not ours.template:
         message = "The base has a chat template, and this model has lost it."
         yield Finding("error", ours.template_file, message, ours.fix)
@@ -65,14 +60,16 @@ def _compare_chat(ours: ChatFacts, theirs: ChatFacts) -> Iterator[Finding]:
 def _compare_folders(ours: Folder, base: Folder) -> Iterator[Finding]:
     if wrong := shape_differences(ours, base):
         message = f"The weights do not have the base's shapes: {some(wrong, 1)}."
-        fix = "Give the model that this one was really made from as --base."
-        yield Finding("error", ours.weight_files[0], message, fix)
+        yield Finding("error", ours.weight_files[0], message, WRONG_BASE)
         return
     if moved := moved_tokens(ours, base):
         message = f"The ids of {some(map(repr, moved))} differ from the base's."
         yield repairable(ours, "tokenizer.json", f"{message} It is another tokenizer.")
+    # transformers 5 saves rope_theta one level down.
+    settings = ours.text_config | table(ours.text_config.get("rope_parameters"))
+    original = base.text_config | table(base.text_config.get("rope_parameters"))
     for key in SILENT_SETTINGS:
-        mine, theirs = _setting(ours, key), _setting(base, key)
+        mine, theirs = settings.get(key), original.get(key)
         if ours.config and theirs is not None and mine != theirs:
             message = f"{key} is {mine}, but {theirs} in the base. Unsure: did training change it?"
             fix = f"If not, set {key} to {theirs!r} in config.json."
@@ -82,18 +79,11 @@ def _compare_folders(ours: Folder, base: Folder) -> Iterator[Finding]:
     if changed := [name for name in code if name not in same]:
         message = f"{some(changed)}: not the same as in the base. Unsure: edited, or a stale copy."
         yield repairable(ours, changed[0], message, "warning")
-    needed = {"generation_config.json", "tokenizer_config.json"}
-    if not ours.names & set(PROCESSOR_FILES):
-        needed |= set(PROCESSOR_FILES)
+    processor = () if ours.names & set(PROCESSOR_FILES) else PROCESSOR_FILES  # either will do
+    needed = {"generation_config.json", "tokenizer_config.json", *processor}
     if absent := sorted(needed & base.names - ours.names):
         message = f"The base has {some(absent)}, and this folder does not, so defaults are used."
-        yield Finding("warning", absent[0], message, repair_fix(ours.path))
-
-
-def _setting(folder: Folder, key: str) -> Any:
-    # transformers 5 saves rope_theta one level down.
-    config = folder.text_config
-    return table(config.get("rope_parameters")).get(key, config.get(key))
+        yield repairable(ours, absent[0], message, "warning")
 
 
 def moved_tokens(ours: Folder, base: Folder) -> list[str]:
@@ -109,11 +99,8 @@ def moved_tokens(ours: Folder, base: Folder) -> list[str]:
 def shape_differences(ours: Folder, base: Folder) -> list[str]:
     """Where the weights cannot have come from the base. The vocabulary may have another size."""
     if not (ours.tensors and base.tensors):  # .bin files, whose shapes only unpickling shows
-        return [
-            f"{key} is {ours.config[key]}, and {base.config[key]} in the base"
-            for key in SIZES
-            if key in ours.config and ours.config[key] != base.config.get(key, ours.config[key])
-        ]
+        sizes = [(key, ours.config.get(key), base.config.get(key)) for key in SIZES]
+        return [f"{key} is {a}, and {b} in the base" for key, a, b in sizes if a and b and a != b]
     mine, theirs = plain_shapes(ours), plain_shapes(base)
     rows, wrong = base.embedding_rows, []
     for name in sorted(mine.keys() & theirs.keys()):

@@ -44,11 +44,16 @@ class TransformersPatient:
             )
         self.logits = TransformersLogits(self.model)
         self.special_tokens = self.tokenizer.special_tokens_map
-        self.can_widen = options["dtype"] != "float32"
+        self.safer = [] if options["dtype"] == "float32" else ["float32"]  # settings to retry with
+        self.safer += ["the CPU"] if self.logits.on_gpu else []
         self.setting = f"transformers, {options['dtype']}, {self.model.device.type}"
         self.missing_weights = sorted(info["missing_keys"])
-        buffers = self.model.named_buffers() if own_code else []
-        self.unset_buffers = [name for name, buffer in buffers if _is_unset(buffer)]
+        self.unset_buffers = []
+        for name, buffer in self.model.named_buffers() if own_code else []:
+            whole = buffer.dtype in (torch.int32, torch.int64)
+            unset = buffer == torch.iinfo(buffer.dtype).max if whole else buffer.isnan()
+            if buffer.numel() and not buffer.is_meta and unset.all():
+                self.unset_buffers.append(name)
 
     def encode(self, text: str, first: bool = True) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=first)
@@ -62,13 +67,11 @@ class TransformersPatient:
 
     def first_bad_layer(self, ids: list[int]) -> str:
         """The first module whose output holds NaN or infinity. The model stays hooked."""
-        import torch
-
         failed: list[str] = []
 
         def watch(name: str, module: Any, inputs: Any, output: Any) -> None:
             first = output[0] if isinstance(output, tuple) and output else output
-            if torch.is_tensor(first) and not first.isfinite().all():
+            if hasattr(first, "isfinite") and not first.isfinite().all():
                 failed.append(name)
 
         # A module finishes before the one that contains it, so the first name is the innermost.
@@ -89,28 +92,18 @@ class TransformersPatient:
         return new[:-1] if len(new) < max_tokens else new
 
 
-def _is_unset(buffer: Any) -> bool:
-    import torch
-
-    if buffer.is_meta or not buffer.numel():
-        return False
-    if buffer.dtype in (torch.int32, torch.int64):
-        return bool((buffer == torch.iinfo(buffer.dtype).max).all())
-    return bool(buffer.isnan().all())
-
-
 class GgufPatient:
     # llama.cpp refuses a file that lacks a tensor, and computes its own buffers.
     missing_weights: list[str] = []
     unset_buffers: list[str] = []
     special_tokens: dict[str, str] = {}  # the header names the two that a template uses
-    can_widen = False  # it has no float32 setting
 
     def __init__(self, path: Path, cpu: bool) -> None:
         self.shards = gguf.shards(path)
         options = {"n_ctx": 2048, "n_gpu_layers": 0} if cpu else {"n_ctx": 2048}
         self.llm = load_llama(self.shards[0], options)
         self.logits = LlamaLogits(self.llm)
+        self.safer = ["the CPU"] if self.logits.on_gpu else []
         self.setting = f"llama.cpp, {'gpu' if self.logits.on_gpu else 'cpu'}"
 
     def encode(self, text: str, first: bool = True) -> list[int]:
@@ -141,9 +134,8 @@ class GgufPatient:
 def _is_finite(path: Path, tensor: gguf.Tensor) -> bool:
     """Of a quantized block, only the float16 scale can be NaN. Rarer types are not searched."""
     data = np.memmap(path, np.uint8, "r", tensor.offset, tensor.bytes)
-    if tensor.type in ("F32", "F16"):
-        values = data.view(np.float32 if tensor.type == "F32" else np.float16)
-        return bool(np.isfinite(values).all())
+    if dtype := {"F32": "float32", "F16": "float16"}.get(tensor.type):
+        return bool(np.isfinite(data.view(dtype)).all())
     if tensor.type == "BF16":  # numpy lacks this type; all eight exponent bits set means trouble
         return not (data.view(np.uint16) & 0x7F80 == 0x7F80).any()
     if tensor.type not in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):

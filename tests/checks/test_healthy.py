@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from aidemo.checks import check_files
+from aidemo.checks.code import transformers_lacks
 from aidemo.checks.gguf_header import header_facts
-from aidemo.checks.installed import transformers_lacks
 from aidemo.checks.template import MARKER, ChatFacts, check_template
 from aidemo.files.gguf import read_header
 from aidemo.hub.llama_source import llama_source

@@ -2,7 +2,8 @@
 
 import pytest
 
-from aidemo.checks import check_files, installed
+from aidemo.checks import check_files, weights
+from aidemo.machine.extras import installed_version
 from tests.checks.models import (
     LLAMA_3,
     add_token,
@@ -67,7 +68,12 @@ def test_training_folder_points_to_its_checkpoint(folder):
         ("modeling_old.TunedForCausalLM", CODE, "modeling_old.py", "renamed to modeling_new.py"),
         ("modeling_new.TunedModelLM", CODE, "config.json", "renamed to TunedForCausalLM"),
         ("modeling_new.TunedForCausalLM", CODE + "from .rope import x", "rope.py", "An import"),
-        ("modeling_new.TunedForCausalLM", CODE + "def forward(", "modeling_new.py", "not valid"),
+        (
+            "modeling_new.TunedForCausalLM",
+            CODE + "def forward(",
+            "modeling_new.py",
+            "cannot be read",
+        ),
     ],
     ids=["file", "class", "import", "cut"],
 )
@@ -83,11 +89,9 @@ def test_code_for_another_major_version(folder):
     (folder / "m.py").write_text(CODE + "self.register_buffer('b', b, persistent=False)")
     edit(folder / "config.json", auto_map={"AutoModel": "m.TunedForCausalLM"}, model_type="tuned")
     message = only(folder, "warning").message
-    assert "4.42.3" in message and "m.py line 3" in message and "Unsure" in message
-    edit(folder / "config.json", transformers_version=installed.transformers_version())
+    assert "4.42.3" in message and "uninitialised: m.py" in message and "Unsure" in message
+    edit(folder / "config.json", transformers_version=installed_version("transformers"))
     assert alarms(folder) == []
-    (folder / "m.py").write_text(CODE + "import no_such_package\ntry: import nor_this\nexcept: ...")
-    assert only(folder, "warning").fix.endswith("pip install no_such_package")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +163,7 @@ def test_says_which_runtime_reads_it(folder, ending, runtime):
 
 
 def test_says_which_package_is_missing(folder, monkeypatch):
-    monkeypatch.setattr(installed, "has_module", lambda name: False)
+    monkeypatch.setattr(weights, "find_spec", lambda name: name == "transformers")
     edit(folder / "config.json", quantization_config={"quant_method": "compressed-tensors"})
     assert only(folder, "warning").fix == "pip install compressed_tensors"
 

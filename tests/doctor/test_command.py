@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import aidemo
 from aidemo.cli import app
 from aidemo.doctor import Finding, Report, diagnose
-from aidemo.doctor.environment import check_machine
+from aidemo.doctor.examine import check_machine
 from aidemo.machine.facts import describe
 from aidemo.machine.probe import EngineState
 from aidemo.machine.resources import GIB, Gpu

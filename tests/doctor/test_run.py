@@ -4,15 +4,17 @@ Most tests call the probe in this process, because each child spends seconds imp
 """
 
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import aidemo
-from aidemo.doctor import diagnose, observe, repair, verdict
-from aidemo.doctor.against_base import chat_facts
-from aidemo.doctor.verdict import Observed, judge
+from aidemo.doctor import diagnose, repair, trial_run
+from aidemo.doctor.trial_run import TrialRun
 from aidemo.files.gguf import read_header
-from tests.checks.models import copy, edit
+from tests.checks.models import copy, cut, edit
+from tests.checks.test_healthy import write_gguf
 
 # As written for transformers 4: a buffer that __init__ computes, and that is not saved.
 OLD_CODE = """
@@ -29,12 +31,31 @@ class OldForCausalLM(LlamaForCausalLM):
 
 @pytest.fixture
 def short_replies(monkeypatch):
-    monkeypatch.setattr(observe, "REPLY_TOKENS", 8)
+    monkeypatch.setattr(trial_run, "REPLY_TOKENS", 8)
 
 
-def run(path, **options):
-    *_, seen = observe.observe(path, **options)
-    return seen, list(judge(seen, path, chat_facts(path)))
+def run(path, trust=False):
+    trial = TrialRun(path, None, trust)
+    list(trial.stages())
+    return trial, trial.findings
+
+
+def script(monkeypatch, scores, reply="Paris.", ended=True, safer=()):
+    """A model with these perplexities, one for each load, and this reply."""
+    patient = SimpleNamespace(
+        **dict.fromkeys(["missing_weights", "unset_buffers", "special_tokens"], {}),
+        setting="scripted",
+        safer=list(safer),
+        encode=lambda text, first=True: text,
+        decode=lambda ids: ids if isinstance(ids, str) else reply,
+        bad_weights=list,
+        first_bad_layer=lambda ids: "",
+        generate=lambda prompt, bos, most: [0] * (1 if ended else most),
+    )
+    remaining = iter(scores)
+    monkeypatch.setattr(TrialRun, "load", lambda *_, **__: patient)
+    monkeypatch.setattr(trial_run, "score", lambda _: next(remaining))
+    monkeypatch.setattr(trial_run, "run_step", lambda step, _, file: step(file))
 
 
 def change_weights(folder, change):
@@ -48,7 +69,8 @@ def change_weights(folder, change):
 
 def test_healthy_folder(small_folder):
     seen, findings = run(small_folder)
-    assert findings == [] and seen.answered and 2 < seen.perplexity < 50
+    assert findings == [] and 2 < seen.perplexity < 50
+    assert "Paris" in seen.notes[1] and seen.notes[1].endswith("and stopped.")
 
 
 def test_healthy_gguf_in_a_child(small_gguf):
@@ -71,8 +93,8 @@ def test_overflow_names_the_layer_and_the_cure(folder):
 @pytest.mark.slow
 def test_nan_in_the_weights(folder):
     change_weights(folder, lambda t: t["model.layers.3.mlp.up_proj.weight"][0].fill_(float("nan")))
-    seen, (finding,) = run(folder)
-    assert seen.first_bad_layer == "model.layers.3.mlp.up_proj"
+    _, (finding,) = run(folder)
+    assert "produce them is model.layers.3.mlp.up_proj." in finding.message
     assert "not finite: model.layers.3.mlp.up_proj.weight" in finding.message
 
 
@@ -94,7 +116,7 @@ def test_nan_in_a_weight_that_the_text_does_not_reach(folder, short_replies):
     change_weights(folder, spoil_one_token)
     edit(folder / "config.json", tie_word_embeddings=False)
     seen, (finding,) = run(folder)
-    assert seen.finite and finding.severity == "error" and "embed_tokens" in finding.message
+    assert seen.perplexity and finding.severity == "error" and "embed_tokens" in finding.message
 
 
 @pytest.mark.slow
@@ -110,8 +132,8 @@ def test_repository_code_runs_only_on_request(folder, monkeypatch, tmp_path):
     (folder / "modeling_old.py").write_text(OLD_CODE)
     edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_old.OldForCausalLM"})
     assert "--trust-remote-code" in diagnose(folder, run=True).findings[-1].fix
-    seen, findings = run(folder, trust=True)
-    assert seen.unset_buffers == ["model.norm.gain"] and "never filled" in findings[0].message
+    _, findings = run(folder, trust=True)
+    assert "never filled: model.norm.gain." in findings[0].message
 
 
 def test_turn_that_does_not_stop(folder, short_replies):
@@ -122,8 +144,9 @@ def test_turn_that_does_not_stop(folder, short_replies):
 
 def test_tokenizer_class_that_loses_text(folder):
     edit(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer")
-    seen = next(seen for seen in observe.observe(folder) if seen.round_trips)
-    assert "The tokenizer turns 'The quick brown" in next(judge(seen, folder, None)).message
+    trial = TrialRun(folder, None, False)
+    next(stage for stage in trial.stages() if stage.startswith("scoring"))
+    assert "The tokenizer turns 'The quick brown" in trial.findings[0].message
 
 
 @pytest.mark.slow
@@ -147,32 +170,68 @@ def test_other_architectures_are_not_run(folder):
 
 
 @pytest.mark.parametrize(
-    "seen, severity, words",
+    "model, severity, words",
     [
-        (Observed(finite=False, cures={"float32": False, "the CPU": True}), "error", "CPU cures"),
-        (Observed(finite=False, cures={"float32": False}), "error", "no better with float32"),
-        (Observed(perplexity=400), "warning", "Unsure"),
-        (Observed(perplexity=4000, reply="Paris.", ended=True), "info", "answers well"),
-        (Observed(perplexity=9, reply="What is it? " * 9), "error", "repeats itself"),
-        (Observed(perplexity=9, reply="Let me tell you a story"), "warning", "did not end"),
-        (Observed(perplexity=9, prompt="<think>\n", reply="Hm"), "info", "still thinking"),
+        ({"scores": [None, None, 9], "safer": ["float32", "the CPU"]}, "error", "CPU cures"),
+        ({"scores": [None, None], "safer": ["float32"]}, "error", "no better with float32"),
+        ({"scores": [400], "reply": "Hm"}, "warning", "Unsure"),
+        ({"scores": [4000]}, "info", "answers well"),
+        ({"scores": [9], "reply": "What is it? " * 9, "ended": False}, "error", "repeats itself"),
+        ({"scores": [9], "reply": "Once upon a time", "ended": False}, "warning", "did not end"),
+        ({"scores": [9], "reply": "<think>Hm", "ended": False}, "info", "still thinking"),
     ],
 )
-def test_verdicts_that_need_a_gpu_or_another_model(small_folder, seen, severity, words):
-    (finding,) = judge(seen, small_folder, chat_facts(small_folder))
-    assert finding.severity == severity and words in finding.message
+def test_verdicts_that_need_a_gpu_or_another_model(folder, monkeypatch, model, severity, words):
+    script(monkeypatch, **model)
+    report = diagnose(folder, run=True)
+    assert [finding.severity for finding in report.findings] == [severity] and words in str(report)
 
 
-def test_a_fine_tune_that_never_writes_its_end_token(folder):
+def test_a_retry_that_fails_leaves_the_finding(folder, monkeypatch):
+    script(monkeypatch, [None], safer=["float32"])
+    nonsense, retry = diagnose(folder, run=True).findings
+    assert "NaN" in nonsense.message and retry.severity == "info" and "float32" in retry.message
+
+
+def test_a_fine_tune_that_never_writes_its_end_token(folder, monkeypatch):
     edit(folder / "generation_config.json", eos_token_id=0)
-    (finding,) = judge(Observed(perplexity=9, reply="Paris. And"), folder, chat_facts(folder))
+    script(monkeypatch, [9], "Paris. And", ended=False)
+    _, (finding,) = run(folder)
     assert finding.severity == "warning" and "never wrote <|im_end|>" in finding.message
 
 
-def test_against_the_base(small_folder):
-    base = Observed(perplexity=10)
-    assert not list(verdict.against_base(Observed(perplexity=15), base, small_folder))
-    assert list(verdict.against_base(Observed(perplexity=40), base, small_folder))
+@pytest.mark.parametrize("perplexity, warnings", [(15, 0), (40, 1)])
+def test_against_the_base(folder, small_folder, monkeypatch, perplexity, warnings):
+    script(monkeypatch, [perplexity, 10])
+    report = diagnose(folder, run=True, base=small_folder)
+    assert len(report.findings) == warnings and "The base: Perplexity 10.0" in str(report)
+
+
+def test_a_hub_folder_is_called_by_its_name(folder, monkeypatch, capsys):
+    snapshots = folder.with_name("models--owner--tuned-chat") / "snapshots"
+    snapshots.mkdir(parents=True)
+    folder = folder.rename(snapshots / "0123abcd")
+    script(monkeypatch, [400], reply="Hm")
+    assert diagnose(folder, run=True).findings[0].file == "tuned-chat"
+    assert "Running tuned-chat" in capsys.readouterr().err
+    (folder / "config.json").unlink()
+    assert diagnose(folder).findings[0].fix.endswith("--out tuned-chat-repaired")
+
+
+@pytest.mark.parametrize("size", [500, 2_000_000])
+@pytest.mark.parametrize("name", ["m.gguf", "model.safetensors"])
+def test_a_damaged_file_is_one_error_and_is_not_run(folder, small_gguf, name, size):
+    (folder / "m.gguf").symlink_to(small_gguf)
+    cut(folder / name, size)
+    damage, skipped = diagnose(folder / name, run=True).findings
+    assert damage.file == name and skipped.severity == "info" and "Not run" in skipped.message
+
+
+def test_a_load_that_fails_for_a_known_fault_is_no_second_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fault, failure = diagnose(write_gguf(Path("m.gguf"), layers=3), run=True).findings
+    assert "3 layers" in fault.message and failure.severity == "info"
+    assert "failed while loading" in failure.message and str(tmp_path) not in failure.message
 
 
 @pytest.mark.slow
