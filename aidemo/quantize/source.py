@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from aidemo.checks import check_damage
-from aidemo.checks.packing import packed_format
 from aidemo.checks.tokenizer import check_tokenizer
-from aidemo.checks.weights import check_adapter, check_weights, is_adapter
+from aidemo.checks.weights import check_adapter, check_weights, is_adapter, packed_format
 from aidemo.files.folder import Folder, read_folder
 
 _START_OVER = "Quantizing twice adds the errors up: start from the original model."
