@@ -8,9 +8,9 @@ from pathlib import Path
 
 from aidemo.checks import code, template, tokenizer, weights
 from aidemo.checks.finding import Finding, download_fix, quote, repairable
-from aidemo.checks.gguf_header import check_gguf
+from aidemo.checks.gguf_header import check_gguf, header_facts
 from aidemo.files.folder import WEIGHT_FILES, WEIGHTS, Folder, model_root, read_folder
-from aidemo.files.gguf import shard_names
+from aidemo.files.gguf import read_model, shard_names
 from aidemo.hub.sources import origin
 
 
@@ -30,6 +30,12 @@ def gguf_models(folder: Path) -> list[Path]:
         return []
     files = sorted(folder.glob("[!.]*.[gG][gG][uU][fF]"), reverse=True)
     return sorted({shard_names(file.name)[0]: file for file in files}.values())
+
+
+def chat_facts(path: Path) -> template.ChatFacts:
+    if path.is_dir():
+        return template.folder_facts(read_folder(path))
+    return header_facts(read_model(path))
 
 
 def check_folder(folder: Folder) -> Iterator[Finding]:

@@ -55,8 +55,7 @@ def _read_modules(folder: Folder) -> tuple[Trees, dict[str, str]]:
     """What auto_map needs, directly or by import: the modules that parse, and why others do not."""
     trees, faults = {}, {}
     waiting = [(module, f"auto_map in {file}") for file, module, _ in references(folder)]
-    while waiting:
-        module, needed_by = waiting.pop(0)
+    for module, needed_by in waiting:  # which grows as imports are found
         file = f"{module}.py"
         if module in trees or module in faults:
             continue

@@ -1,7 +1,6 @@
 """Checks a GGUF model: its shards, their lengths, and what its header says."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from aidemo.checks.finding import Finding, download_fix, quote
@@ -18,15 +17,7 @@ STOPS_BY_NAME = {
     *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<eos>", "</s>", "<EOT>", "[EOT]"),
     *("[EOS]", "[e~[", "<｜end▁of▁sentence｜>"),
 }
-CONVERT_AGAIN = (
-    "Check the folder that it was made from, and convert that again:\n"
-    "aidemo doctor FOLDER && aidemo quantize FOLDER --to Q8_0 --out new.gguf"
-)
-
-
-def check_gguf(path: Path) -> list[Finding]:
-    headers, damaged = read_shards(path)
-    return damaged or list(_check_contents(headers))
+CONVERT_AGAIN = "Convert its source again:\naidemo quantize FOLDER --to Q8_0 --out new.gguf"
 
 
 def read_shards(path: Path) -> tuple[list[gguf.Header], list[Finding]]:
@@ -48,7 +39,10 @@ def read_shards(path: Path) -> tuple[list[gguf.Header], list[Finding]]:
     return headers, findings
 
 
-def _check_contents(headers: list[gguf.Header]) -> Iterator[Finding]:
+def check_gguf(path: Path) -> list[Finding]:
+    headers, damaged = read_shards(path)
+    if damaged:
+        return damaged
     first, file = headers[0], headers[0].path.name
     tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
     declared = number(first.setting("block_count"))
@@ -58,25 +52,25 @@ def _check_contents(headers: list[gguf.Header]) -> Iterator[Finding]:
     if first.metadata.get("general.type") == "adapter":
         message = "This is an adapter without its base model, and cannot run alone."
         fix = f"aidemo.load(BASE_GGUF, lora_path={str(first.path)!r})"
-        yield Finding("error", file, message, fix)
-    elif first.architecture == "clip":
+        return [Finding("error", file, message, fix)]
+    if first.architecture == "clip":
         message = "This is a vision or audio projector. It goes beside a language model's GGUF."
-        yield Finding("info", file, message, "")
-    elif (count := number(first.metadata.get("split.count"))) > len(headers):
+        return [Finding("info", file, message, "")]
+    if (count := number(first.metadata.get("split.count"))) > len(headers):
         message = f"It is one of {count} shards, but was renamed, so the others cannot be found."
         fix = f"Give each shard back its name, of the form NAME-00001-of-{count:05}.gguf"
-        yield Finding("error", file, message, fix)
-    elif not tensors:
+        return [Finding("error", file, message, fix)]
+    if not tensors:
         message = "It holds no tensors: it is a vocabulary, or a conversion found no weights."
-        yield Finding("error", file, message, CONVERT_AGAIN)
-    elif 0 < len(layers) < declared:
+        return [Finding("error", file, message, CONVERT_AGAIN)]
+    if 0 < len(layers) < declared:
         message = f"It declares {declared} layers and holds {len(layers)}: its source lacked some."
-        yield Finding("error", file, message, CONVERT_AGAIN)
-    elif embedding and tokens and embedding.shape[1:] != (tokens,):
+        return [Finding("error", file, message, CONVERT_AGAIN)]
+    if embedding and tokens and embedding.shape[1:] != (tokens,):
         message = f"It has {tokens:,} tokens, but another model's embedding, {embedding.shape}."
-        yield Finding("error", file, message, CONVERT_AGAIN)
-    elif first.setting("attention.causal", True) and not first.setting("pooling_type"):
-        yield from check_template(header_facts(first))
+        return [Finding("error", file, message, CONVERT_AGAIN)]
+    chats = first.setting("attention.causal", True) and not first.setting("pooling_type")
+    return list(check_template(header_facts(first))) if chats else []
 
 
 def _list(header: gguf.Header, key: str) -> list:

@@ -189,16 +189,13 @@ def _markers(facts: ChatFacts, text: str) -> list[str]:
 
 
 def _missing(facts: ChatFacts) -> Finding:
-    cause = "Without one, a runtime refuses to chat or guesses a format, and the model rambles."
+    message = "There is no chat template. Without one, a runtime refuses to chat or guesses."
     if turn_end := sorted(({facts.eos} | facts.stops) & set(TURN_ENDS)):
-        message = f"There is no chat template, yet it stops at {turn_end[0]} as a chat model does."
-        return Finding("error", facts.template_file, f"{message} {cause}", facts.fix)
-    if facts.named_for_chat:
-        message = "There is no chat template. Unsure: only its name says that it is a chat model."
-        return Finding("warning", facts.template_file, f"{message} {cause}", facts.fix)
-    message = "There is no chat template. That is right for a base model, which continues text."
-    fix = "If it was trained to chat, pass that format: aidemo.ChatSession(llm, template=...)"
-    return Finding("info", facts.template_file, message, fix)
+        message += f" It stops at {turn_end[0]}, so it is a chat model."
+        return Finding("error", facts.template_file, message, facts.fix)
+    message += " Unsure: that is right for a base model, which only continues text."
+    severity: Severity = "warning" if facts.named_for_chat else "info"
+    return Finding(severity, facts.template_file, message, f"If it is a chat model:\n{facts.fix}")
 
 
 def _foreign(facts: ChatFacts, between: list[str], last: list[str]) -> Finding | None:

@@ -15,11 +15,7 @@ from aidemo.files.folder import INDEX, MODEL_FILES, WEIGHT_FILES, WEIGHTS, Folde
 from aidemo.wording import some
 
 LAYER = re.compile(r"(?:model\.|transformer\.|gpt_neox\.)?(?:layers|h)\.(\d{1,5})\.")
-WRAPPERS = {
-    "_orig_mod.": "torch.compile",
-    "module.": "DistributedDataParallel",
-    "base_model.model.": "an unmerged PEFT model",
-}
+WRAPPERS = ("_orig_mod.", "module.", "base_model.model.")  # torch.compile, DDP and PEFT
 # For these types every tensor is known from the config. `--run` covers all the others.
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma", "gemma2", "gemma3_text")
 RANDOM = "transformers fills what is missing with random numbers, so the model talks nonsense."
@@ -97,13 +93,12 @@ def check_fit(folder: Folder) -> Finding | None:
 
 
 def _misfits(folder: Folder) -> Iterator[Finding]:
-    for prefix, wrapper in WRAPPERS.items():
+    for prefix in WRAPPERS:
         if all(name.startswith(prefix) for name in folder.tensors):
-            message = f"Saved inside {wrapper}, each name has an extra {prefix!r}. {RANDOM}"
+            message = f"torch.compile, DDP or PEFT put {prefix!r} before each name. {RANDOM}"
             fix = "Unwrap it (model._orig_mod, model.module or model.merge_and_unload())."
             yield Finding("error", folder.weight_files[0], message, f"{fix} {SAVE_AGAIN}")
     model_type = str(folder.config.get("model_type"))
-    run_it = f"aidemo doctor {quote(folder.path)} --run"
     known, own_code = model_type in LLAMA_LIKE, "auto_map" in folder.config
     rows, declared = folder.embedding_rows, number(folder.config.get("vocab_size"))
     # Repository code may add rows of its own, and so do these two families.
@@ -115,10 +110,7 @@ def _misfits(folder: Folder) -> Iterator[Finding]:
     layers = number(folder.config.get("num_hidden_layers") or folder.config.get("n_layer"))
     if folder.is_language_model and layers and (stored := stored_layers(folder)):
         evidence = f"It declares {layers:,} layers, but the weights hold {stored}."
-        if stored < layers and not known and layers % stored == 0:
-            message = f"{evidence} Unsure: some architectures use each stored layer twice."
-            yield Finding("info", "config.json", message, run_it)
-        elif stored < layers:
+        if stored < layers and (known or layers % stored):  # some use each stored layer twice
             yield repairable(folder, "config.json", f"{evidence} {RANDOM}")
         elif stored > layers and known:  # elsewhere they can be a head that predicts more tokens
             yield repairable(folder, "config.json", f"{evidence} The rest would be ignored.")
@@ -127,7 +119,7 @@ def _misfits(folder: Folder) -> Iterator[Finding]:
     listed = table(folder.json.get(INDEX, {}).get("weight_map"))
     if absent := [name for name in listed if name not in folder.tensors and "lm_head" not in name]:
         message = f"No shard holds {some(absent)}. Unsure: the files may be from different saves."
-        yield Finding("warning", INDEX, message, run_it)
+        yield Finding("warning", INDEX, message, f"aidemo doctor {quote(folder.path)} --run")
 
 
 def _every_tensor(folder: Folder) -> Iterator[Finding]:
@@ -258,6 +250,5 @@ def check_packed(folder: Folder) -> Iterator[Finding]:
         message = f"The weights are packed as {method}. transformers reads that with {package}, "
         message += f"which is not installed. It is also read by {others}, but not by llama.cpp."
         fix = "pip install gptqmodel optimum" if method == "gptq" else f"pip install {package}"
-        yield Finding(
-            "warning" if find_spec("transformers") else "info", "config.json", message, fix
-        )
+        usable = find_spec("transformers")
+        yield Finding("warning" if usable else "info", "config.json", message, fix)

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Let --run execute the model's code.")]
 
 
 def doctor(
@@ -13,9 +14,7 @@ def doctor(
     run: Annotated[bool, Option("--run", help="Also load the model and try it.")] = False,
     base: Annotated[str | None, Option(help="The model that it was made from.")] = None,
     dtype: Annotated[str | None, Option(help="Run it in float16, bfloat16 or float32.")] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Let --run execute the model's Python code.")
-    ] = False,
+    trust_remote_code: Trust = False,
     update: Annotated[bool, Option("--update", help="First get its latest files.")] = False,
     as_json: AsJson = False,
 ) -> None:

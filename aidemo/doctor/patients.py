@@ -4,7 +4,7 @@ They are used as their own libraries use them, with greedy decoding and the mode
 tokens. `ChatSession` would hide the very faults that we look for, since it guards against them.
 """
 
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,15 +34,16 @@ class TransformersPatient:
         options["dtype"] = dtype or ("float16" if half else options["dtype"])
         self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust)
         own_code = trust and "auto_map" in config
-        with quiet_gptqmodel() if packed else nullcontext(), ExitStack() as stack:
-            # In this mode torch.empty gives NaN, or the largest integer, instead of leftovers.
-            # A buffer that nothing fills then shows on every run, and not only on an unlucky one.
-            torch.use_deterministic_algorithms(own_code, warn_only=True)
-            stack.callback(torch.use_deterministic_algorithms, False)
+        # In this mode torch.empty gives NaN, or the largest integer, instead of leftovers.
+        # A buffer that nothing fills then shows on every run, and not only on an unlucky one.
+        torch.use_deterministic_algorithms(own_code, warn_only=True)
+        with quiet_gptqmodel() if packed else nullcontext():
             self.model, info = AutoModelForCausalLM.from_pretrained(
                 path, trust_remote_code=trust, output_loading_info=True, **options
             )
+        torch.use_deterministic_algorithms(False)
         self.logits = TransformersLogits(self.model)
+        self.decode = self.tokenizer.decode
         self.special_tokens = self.tokenizer.special_tokens_map
         self.safer = [] if options["dtype"] == "float32" else ["float32"]  # settings to retry with
         self.safer += ["the CPU"] if self.logits.on_gpu else []
@@ -57,9 +58,6 @@ class TransformersPatient:
 
     def encode(self, text: str, first: bool = True) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=first)
-
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids)
 
     def bad_weights(self) -> list[str]:
         stored = [(n, p) for n, p in self.model.named_parameters() if not p.is_meta]

@@ -16,8 +16,8 @@ from typing import Any
 
 from aidemo.checks import check_damage, code, template, tokenizer, weights
 from aidemo.checks.finding import Report
-from aidemo.doctor.against_base import WRONG_BASE, base_errors, moved_tokens, shape_differences
-from aidemo.doctor.examine import Model, diagnose, find, name_of
+from aidemo.doctor import examine
+from aidemo.doctor.examine import Model, find, name_of
 from aidemo.files.atomic import building
 from aidemo.files.damage import MAX_TEXT_BYTES
 from aidemo.files.folder import INDEX, WEIGHT_FILES, WEIGHTS, Folder, read_folder, table
@@ -49,7 +49,7 @@ def repair(model: Model, base: Model, out: Model) -> Report:
             raise ValueError(f"{source.name} is not a transformers folder. {fix}")
         if source.resolve() in target.resolve().parents:
             raise ValueError(f"{target} is inside {source}, which is never changed. Name another.")
-    if errors := base_errors(original):
+    if errors := examine.base_errors(original):
         raise ValueError(f"The base is itself faulty; try another hub's copy. {errors}")
     ours, theirs = read_folder(path), read_folder(original)
     plan = plan_repair(ours, theirs)
@@ -63,7 +63,7 @@ def repair(model: Model, base: Model, out: Model) -> Report:
             else:
                 file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
             by_origin[_origin(name, content, ours, theirs)].append(name)
-    report = diagnose(out, base=base)
+    report = examine.diagnose(out, base=base)
     for origin, files in sorted(by_origin.items(), reverse=True):
         report.notes.append(f"{origin}: {', '.join(files)}")
     if unused := [name for name in ours.names - plan.keys() if path / name not in plan.values()]:
@@ -95,10 +95,10 @@ def plan_repair(ours: Folder, base: Folder) -> Plan:
     for finding in check_damage(ours):
         if finding.file.endswith((".safetensors", ".bin")):
             raise ValueError(f"The base's files cannot replace damaged weights.\n{finding}")
-    if wrong := shape_differences(ours, base):
-        raise ValueError(f"The shapes disagree: {some(wrong, 2)}. {WRONG_BASE}")
+    if wrong := examine.shape_differences(ours, base):
+        raise ValueError(f"The shapes disagree: {some(wrong, 2)}. {examine.WRONG_BASE}")
     too_many_tokens = 0 < ours.embedding_rows < len(tokenizer.ordinary_tokens(ours))
-    foreign = bool(moved_tokens(ours, base)) or too_many_tokens
+    foreign = bool(examine.moved_tokens(ours, base)) or too_many_tokens
     faulty = [f.file for f in tokenizer.check_tokenizer(ours) if f.file != "tokenizer_config.json"]
     faulty += filter(VOCABULARY.fullmatch, ours.damaged)
     keep_vocabulary = tokenizer.has_vocabulary(ours) and not faulty and not foreign

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from aidemo.chat.engines.prompter import render
+from aidemo.checks import chat_facts
 from aidemo.checks.finding import BASE, NOT_RUN, Finding, Severity, label, quote, repair_fix
 from aidemo.checks.gguf_header import CONVERT_AGAIN
 from aidemo.checks.template import try_template
 from aidemo.checks.weights import RANDOM, SAVE_AGAIN
 from aidemo.compare.quality import log_softmax
-from aidemo.doctor.against_base import chat_facts
 from aidemo.doctor.patients import GgufPatient, Patient, TransformersPatient
 from aidemo.files.atomic import building
 from aidemo.runtime.child import StepError, progress_bar, run_step
