@@ -6,11 +6,11 @@ They import no torch and run none of a repository's code. `aidemo.doctor` runs t
 from collections.abc import Iterator
 from pathlib import Path
 
-from aidemo.checks import code, packing, template, tokenizer, weights
+from aidemo.checks import code, template, tokenizer, weights
 from aidemo.checks.finding import Finding, download_fix, quote, repairable
-from aidemo.checks.gguf_header import check_gguf
+from aidemo.checks.gguf_header import check_gguf, header_facts
 from aidemo.files.folder import WEIGHT_FILES, WEIGHTS, Folder, model_root, read_folder
-from aidemo.files.gguf import shard_names
+from aidemo.files.gguf import read_model, shard_names
 from aidemo.hub.sources import origin
 
 
@@ -32,6 +32,12 @@ def gguf_models(folder: Path) -> list[Path]:
     return sorted({shard_names(file.name)[0]: file for file in files}.values())
 
 
+def chat_facts(path: Path) -> template.ChatFacts:
+    if path.is_dir():
+        return template.folder_facts(read_folder(path))
+    return header_facts(read_model(path))
+
+
 def check_folder(folder: Folder) -> Iterator[Finding]:
     yield from check_damage(folder)
     if weights.is_adapter(folder):
@@ -47,7 +53,7 @@ def check_folder(folder: Folder) -> Iterator[Finding]:
         message = f"It {fault}, so nothing says which architecture the weights belong to."
         yield repairable(folder, "config.json", message)
     yield from weights.check_weights(folder)
-    yield from packing.check_packed(folder)
+    yield from weights.check_packed(folder)
     yield from code.check_code(folder)
     yield from tokenizer.check_processor(folder)
     # What could not be read would look missing, and one fault would be reported as several.

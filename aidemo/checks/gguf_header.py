@@ -1,7 +1,6 @@
 """Checks a GGUF model: its shards, their lengths, and what its header says."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from aidemo.checks.finding import Finding, download_fix, quote
@@ -18,17 +17,15 @@ STOPS_BY_NAME = {
     *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<eos>", "</s>", "<EOT>", "[EOT]"),
     *("[EOS]", "[e~[", "<｜end▁of▁sentence｜>"),
 }
-CONVERT_AGAIN = (
-    "Check the folder that it was made from, and convert that again:\n"
-    "aidemo doctor FOLDER && aidemo quantize FOLDER --to Q8_0 --out new.gguf"
-)
+CONVERT_AGAIN = "Convert its source again:\naidemo quantize FOLDER --to Q8_0 --out new.gguf"
 
 
-def check_gguf(path: Path) -> list[Finding]:
+def read_shards(path: Path) -> tuple[list[gguf.Header], list[Finding]]:
+    """The headers of a model's files, and a finding for each file that is not whole."""
     shards = [path.with_name(name) for name in gguf.shard_names(path.name)]
     if missing := [shard for shard in shards if not (shard.exists() or shard.is_symlink())]:
         message = f"Shards are missing: {some(s.name for s in missing)}. All must be side by side."
-        return [Finding("error", missing[0].name, message, download_fix(missing[0]))]
+        return [], [Finding("error", missing[0].name, message, download_fix(missing[0]))]
     headers, findings = [], []
     for shard in shards:
         try:
@@ -39,42 +36,41 @@ def check_gguf(path: Path) -> list[Finding]:
         except (ValueError, OSError) as error:
             cause = error.cause if isinstance(error, gguf.GgufError) else str(error)
             findings.append(Finding("error", shard.name, cause, download_fix(shard)))
-    return findings or list(_check_contents(headers))
+    return headers, findings
 
 
-def _check_contents(headers: list[gguf.Header]) -> Iterator[Finding]:
+def check_gguf(path: Path) -> list[Finding]:
+    headers, damaged = read_shards(path)
+    if damaged:
+        return damaged
     first, file = headers[0], headers[0].path.name
     tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
+    declared = number(first.setting("block_count"))
+    declared -= number(first.setting("nextn_predict_layers"))  # a converter may leave these out
+    layers = {found[1] for name in tensors if (found := re.match(r"blk\.(\d+)\.", name))}
+    embedding, tokens = tensors.get("token_embd.weight"), len(_list(first, "tokens"))
     if first.metadata.get("general.type") == "adapter":
         message = "This is an adapter without its base model, and cannot run alone."
         fix = f"aidemo.load(BASE_GGUF, lora_path={str(first.path)!r})"
-        yield Finding("error", file, message, fix)
-    elif first.architecture == "clip":
+        return [Finding("error", file, message, fix)]
+    if first.architecture == "clip":
         message = "This is a vision or audio projector. It goes beside a language model's GGUF."
-        yield Finding("info", file, message, "")
-    elif (count := number(first.metadata.get("split.count"))) > len(headers):
+        return [Finding("info", file, message, "")]
+    if (count := number(first.metadata.get("split.count"))) > len(headers):
         message = f"It is one of {count} shards, but was renamed, so the others cannot be found."
         fix = f"Give each shard back its name, of the form NAME-00001-of-{count:05}.gguf"
-        yield Finding("error", file, message, fix)
-    elif fault := _disagreement(first, tensors):
-        yield Finding("error", file, fault, CONVERT_AGAIN)
-    elif first.setting("attention.causal", True) and not first.setting("pooling_type"):
-        yield from check_template(header_facts(first))
-
-
-def _disagreement(header: gguf.Header, tensors: dict[str, gguf.Tensor]) -> str:
+        return [Finding("error", file, message, fix)]
     if not tensors:
-        return "It holds no tensors: it is a vocabulary alone, or a conversion found no weights."
-    declared = number(header.setting("block_count"))
-    declared -= number(header.setting("nextn_predict_layers"))  # a converter may leave these out
-    layers = {found[1] for name in tensors if (found := re.match(r"blk\.(\d+)\.", name))}
-    if layers and len(layers) < declared:
-        return f"It declares {declared} layers and holds {len(layers)}. Its source was incomplete."
-    embedding, tokens = tensors.get("token_embd.weight"), _list(header, "tokens")
-    if embedding and tokens and embedding.shape[1:] != (len(tokens),):
-        evidence = f"It has {len(tokens):,} tokens, but the embedding's shape is {embedding.shape}."
-        return f"{evidence} Tokenizer and weights came from different models."
-    return ""
+        message = "It holds no tensors: it is a vocabulary, or a conversion found no weights."
+        return [Finding("error", file, message, CONVERT_AGAIN)]
+    if 0 < len(layers) < declared:
+        message = f"It declares {declared} layers and holds {len(layers)}: its source lacked some."
+        return [Finding("error", file, message, CONVERT_AGAIN)]
+    if embedding and tokens and embedding.shape[1:] != (tokens,):
+        message = f"It has {tokens:,} tokens, but another model's embedding, {embedding.shape}."
+        return [Finding("error", file, message, CONVERT_AGAIN)]
+    chats = first.setting("attention.causal", True) and not first.setting("pooling_type")
+    return list(check_template(header_facts(first))) if chats else []
 
 
 def _list(header: gguf.Header, key: str) -> list:
@@ -89,11 +85,8 @@ def header_facts(header: gguf.Header) -> ChatFacts:
         id_ = header.metadata.get(f"tokenizer.ggml.{role}_token_id")
         return str(tokens[id_]) if isinstance(id_, int) and 0 <= id_ < len(tokens) else ""
 
-    control = {
-        str(token): id_
-        for id_, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
-        if kind in (CONTROL, USER_DEFINED)
-    }
+    typed = enumerate(zip(tokens, kinds, strict=False))
+    control = {str(token): id_ for id_, (token, kind) in typed if kind in (CONTROL, USER_DEFINED)}
     template = str(header.metadata.get("tokenizer.chat_template", ""))
     named = {text("eos"), text("eot"), text("eom")}
     return ChatFacts(
