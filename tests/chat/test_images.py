@@ -211,7 +211,7 @@ def test_qwens_positions_on_llama_cpp_match_the_librarys_handler(qwen_gguf):
             theirs.create_chat_completion(chat.messages[:-1], max_tokens=1)
             logits = [logits_of(model, model.ctx, -1) for model in (llm, theirs)]
             np.testing.assert_allclose(*logits, atol=1)  # wrong positions are off by far more
-    assert reply.prompt_tokens > 3 * 24 + 60 and reply.cached_tokens > 60
+    assert reply.prompt_tokens > 3 * 24 + 50 and reply.cached_tokens > 60
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 import aidemo
 from aidemo.cli import app
 from aidemo.doctor import Finding, Report, diagnose
-from aidemo.machine.engine import EngineState
 from aidemo.doctor.examine import check_machine
+from aidemo.machine.engine import EngineState
 from aidemo.machine.facts import describe
 from aidemo.machine.resources import GIB, Gpu
 from tests.checks.models import cut

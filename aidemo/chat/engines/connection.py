@@ -95,9 +95,9 @@ class Server:
         """Whether tools or images reach the model. Only the count tells if they are dropped."""
         if what not in self._shows:
             try:
-                tokens = self.count([{"role": "user", "content": content}], options)
-                bare = tokens and self.count([{"role": "user", "content": "Hi"}], {})
-                self._shows[what] = not tokens or tokens != bare
+                bare = self.count([{"role": "user", "content": "Hi"}], {})
+                asked = [{"role": "user", "content": content}]
+                self._shows[what] = self.count(asked, options) != bare or bare is None
             except ServerError as error:
                 if not re.search(rf"not support.*{what}|{what}.*not support", error.said):
                     return True  # no verdict: the request itself will show what is wrong

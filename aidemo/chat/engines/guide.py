@@ -7,12 +7,14 @@ from typing import Any
 from ..errors import SchemaError, library
 
 # With the spaces fixed, all that lies between two values is known, and need not be sampled.
+# Leaving them out would save tokens, but small models then lose their way.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
 class Guide:
     def __init__(self, tokenizer: Any, schema: dict[str, Any]) -> None:
         self._matcher = _matcher(tokenizer, json.dumps(schema)).deep_copy()
+        self._tokenizer = tokenizer
         self.complete = self._matcher.is_stopped
 
     def forbid(self, logits: Any, ends: frozenset[int]) -> None:
@@ -32,6 +34,13 @@ class Guide:
         if self._matcher.is_error():
             raise SchemaError(f"The schema cannot be followed: {self._matcher.get_error()[:300]}")
         return forced
+
+    def guess(self, tokens: list[int], room: int) -> list[int]:
+        """The end of what is forced. It might join the next token, so it is only a draft."""
+        return self._tokenizer.tokenize_bytes(self._matcher.compute_ff_bytes())[:room]
+
+    def learn(self, guessed: int, accepted: int) -> None:
+        """Unlike a Drafter, it guesses the same after a miss."""
 
 
 @lru_cache(maxsize=8)

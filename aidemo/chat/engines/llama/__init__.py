@@ -187,5 +187,6 @@ class LlamaEngine(LocalEngine):
         with self.cache.in_use():
             sampler = Sampler(self._vocab, job)
             self.start_guide(job)
-        drafts = job.turn.sampling.draft and min(job.tokens) >= 0  # an image cannot be guessed
-        return Slot(job, 0, sampler, Drafter() if drafts else None)
+        drafter = Drafter() if job.turn.sampling.draft else job.guide
+        # A wrong guess must be cut from the cache, and an image cannot be guessed at all.
+        return Slot(job, 0, sampler, drafter if self.can_cut and min(job.tokens) >= 0 else None)

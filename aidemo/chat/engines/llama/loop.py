@@ -12,6 +12,7 @@ from typing import Any
 
 import llama_cpp as lib
 
+from ..guide import Guide
 from ..local import Job
 from .draft import Drafter
 from .sampler import Sampler
@@ -24,7 +25,7 @@ class Slot:
     job: Job
     sequence: int = 0
     sampler: Sampler | None = None
-    drafter: Drafter | None = None
+    drafter: Drafter | Guide | None = None
 
 
 Row = tuple[Slot, int, int]  # whose token it is, its position, and the token
