@@ -7,10 +7,17 @@ from aidemo.course.made import made_model
 from aidemo.course.presets import PRESETS
 from aidemo.hub.llama_source import llama_source
 
+# Lesson 14 names these, and converts its edition's model itself.
+EMBEDDING_MODELS = {
+    "en": "sentence-transformers/all-MiniLM-L6-v2",
+    "zh": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+}
+
 
 def prepare(preset: str, lang: str = "en") -> None:
     chat = aidemo.setup("course", role="chat", preset=preset, lang=lang)
     aidemo.fetch(chat.chat_model)
+    aidemo.fetch(EMBEDDING_MODELS[chat.lang])
     llama_source()  # It holds the converter, with which lessons make their own GGUF files.
     for role, methods in {"source": ("rtn", "gptq", "awq"), "patient": ("rtn",)}.items():
         lesson = aidemo.setup(role=role, preset=preset, lang=lang)
