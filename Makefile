@@ -70,14 +70,14 @@ test-slow: $(READY)-dev ## Tests that quantize a whole model, build an environme
 
 rehearse: $(READY)-dev ## Run the lessons as on Colab and AutoDL, on Qwen's layout and on Granite
 	$(RUN) pytest -q -m rehearsal $(ARGS)
-	programs="$$($(RUN) tools.programs)" && PATH="$$programs:$$PATH" \
-		$(RUN) pytest -q -k "llama_server or llama_perplexity or ollama"
+	command -v llama-server || { programs="$$($(RUN) tools.programs)" && PATH="$$programs:$$PATH" \
+		$(RUN) pytest -q -k "llama_server or llama_perplexity or ollama"; }
 
 gpu-check: | $(VENV) ## Prove and time this machine's NVIDIA GPU, and write a report (WHEEL= MODEL=)
 	$(RUN) tools.gpu_check --wheel "$(WHEEL)" --model "$(MODEL)" $(ARGS)
 
 validate: $(READY)-dev ## Compare the lessons with their stored outputs, through nbval (LESSON=)
-	$(RUN) tools.validate --lesson "$(LESSON)"
+	$(RUN) tools.validate --lesson "$(LESSON)" $(ARGS)
 
 refresh: $(READY)-dev ## Run the lessons and store their outputs in both editions (LESSON=)
 	$(RUN) tools.refresh --lesson "$(LESSON)"

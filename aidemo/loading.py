@@ -63,7 +63,7 @@ def load(model: str | os.PathLike[str], *, trust_remote_code: bool = False, **op
     # transformers loads many a broken folder without an error, and then talks nonsense.
     for finding in check_folder(folder):
         if finding.severity == "error":
-            say(f"{path.name} loaded, but the doctor finds this {finding}")
+            say(f"{model_name(path)} loaded, but the doctor finds this {finding}")
     return pipeline
 
 

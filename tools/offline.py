@@ -17,6 +17,8 @@ EMBEDDING_MODELS = {
 def prepare(preset: str, lang: str = "en") -> None:
     chat = aidemo.setup("course", role="chat", preset=preset, lang=lang)
     aidemo.fetch(chat.chat_model)
+    for role in ("tools", "vision"):
+        aidemo.fetch(aidemo.setup(role=role, preset=preset, lang=lang).chat_model)
     aidemo.fetch(EMBEDDING_MODELS[chat.lang])
     llama_source()  # It holds the converter, with which lessons make their own GGUF files.
     for role, methods in {"source": ("rtn", "gptq", "awq"), "patient": ("rtn",)}.items():

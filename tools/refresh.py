@@ -4,7 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from aidemo.course.presets import PRESETS
+from aidemo.course.presets import candidates
+from aidemo.course.setup import ROLES
 from tools import execute, lessons, outputs, translate
 
 
@@ -13,8 +14,8 @@ def store(lesson: Path, folder: Path) -> None:
     result = execute.saved_results(folder).get(lesson.stem)
     if result is None or result.error or not (folder / lesson.name).exists():
         raise ValueError("it has no passing run")
-    stored = PRESETS[lessons.STORED_PRESET]
-    if result.model not in (*stored["chat"], *stored["source"]):
+    stored = (candidates(lessons.STORED_PRESET, role, "en", offloads=False) for role in ROLES)
+    if not any(result.model in models for models in stored):
         raise ValueError(f"it ran with {result.model}, not the {lessons.STORED_PRESET} preset")
     notebook, executed = lessons.read(lesson), lessons.read(folder / lesson.name)
     ran = [c for c in lessons.code_cells(executed) if "injected-parameters" not in lessons.tags(c)]

@@ -23,6 +23,15 @@ def _comparable(found: list[NotebookNode]) -> list[NotebookNode]:
 class CleanedComparison:
     """A pytest plugin that cleans live outputs before nbval compares them."""
 
+    def __init__(self, checked_only: bool) -> None:
+        self.checked_only = checked_only
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        if self.checked_only:
+            checked = [item for item in items if "nbval-check-output" in lessons.tags(item.cell)]
+            last = {item.path: item.cell_num for item in checked}
+            items[:] = [item for item in items if item.cell_num <= last.get(item.path, -1)]
+
     def pytest_itemcollected(self, item: Any) -> None:
         if "parameters" in lessons.tags(item.cell):
             # The very model of the stored outputs, even where a hub serves a better one.
@@ -32,12 +41,14 @@ class CleanedComparison:
         item.compare_outputs = lambda live, stored: compare(_comparable(live), _comparable(stored))
 
 
-def validate(paths: list[Path]) -> int:
+def validate(paths: list[Path], checked_only: bool = False) -> int:
     options = ["-q", "--nbval-lax", "--nbval-current-env", "--show-capture=no"]
-    return pytest.main([*options, *map(str, paths)], plugins=[CleanedComparison()])
+    return pytest.main([*options, *map(str, paths)], plugins=[CleanedComparison(checked_only)])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lesson", default="")
-    sys.exit(validate(lessons.find(parser.parse_args().lesson)))
+    parser.add_argument("--checked-only", action="store_true", help="stop at the last such cell")
+    args = parser.parse_args()
+    sys.exit(validate(lessons.find(args.lesson), args.checked_only))

@@ -77,3 +77,9 @@ def test_a_model_that_no_lesson_could_use_is_refused(small_folder, tmp_path):
     edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
     with pytest.raises(ValueError, match="already quantized"):
         check_usable(str(folder), "chat")
+
+
+def test_a_lesson_on_images_refuses_a_model_that_cannot_see(small_folder, small_gguf):
+    for model in (small_folder, small_gguf):
+        with pytest.raises(ValueError, match="cannot see images"):
+            aidemo.setup(role="vision", model=str(model))

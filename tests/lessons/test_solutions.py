@@ -29,6 +29,8 @@ def test_only_the_solution_passes(cells, index, lesson, llm, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     answer, check, solution = cells[index : index + 3]
     namespace = {"aidemo": aidemo, "exercise": exercise, "lesson": lesson, "llm": llm}
+    if 'role="vision"' in next(cell.source for cell in cells if cell.id == "setup"):
+        namespace["lesson"] = aidemo.setup(role="vision")
     for cell in cells[:index]:
         if "definitions" in lessons.tags(cell):
             exec(cell.source, namespace)

@@ -13,7 +13,7 @@ LOCAL_PATH = re.compile(r"(?<![a-z.~])/(home|Users|tmp|work|root(?!/autodl-))/\S
 
 
 def test_lessons_are_numbered_without_a_gap_in_both_editions():
-    assert [int(path.name[:2]) for path in ENGLISH] == list(range(13))
+    assert [int(path.name[:2]) for path in ENGLISH] == list(range(16))
     assert [path.name for path in lessons.find(edition="zh")] == [path.name for path in ENGLISH]
 
 

@@ -6,7 +6,9 @@ from tools import lessons
 from tools.run import run_lesson
 
 pytestmark = pytest.mark.rehearsal
-each_lesson = pytest.mark.parametrize("path", lessons.find(), ids=lambda path: path.stem)
+VISION = lessons.find("images")[0]  # It has the same model under every preset.
+OTHERS = [path for path in lessons.find() if path != VISION]
+each_lesson = pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.stem)
 GRANITE = "ibm-granite/granite-4.0-350m"
 
 
