@@ -4,8 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from aidemo.course.presets import candidates
-from aidemo.course.setup import ROLES
+from aidemo.course.presets import CHATTING, candidates
 from tools import execute, lessons, outputs, translate
 
 
@@ -14,7 +13,8 @@ def store(lesson: Path, folder: Path) -> None:
     result = execute.saved_results(folder).get(lesson.stem)
     if result is None or result.error or not (folder / lesson.name).exists():
         raise ValueError("it has no passing run")
-    stored = (candidates(lessons.STORED_PRESET, role, "en", offloads=False) for role in ROLES)
+    roles = (*CHATTING, "source")
+    stored = (candidates(lessons.STORED_PRESET, role, "en", offloads=False) for role in roles)
     if not any(result.model in models for models in stored):
         raise ValueError(f"it ran with {result.model}, not the {lessons.STORED_PRESET} preset")
     notebook, executed = lessons.read(lesson), lessons.read(folder / lesson.name)

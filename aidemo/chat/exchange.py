@@ -95,9 +95,8 @@ class Exchange:
     def _write(self, sampling: Sampling, tools: Described, shown: bool = True) -> Pieces:
         """One turn. While it does not fit, the longest result of a tool is cut shorter."""
         while True:
-            messages = plain_messages(self.messages + self.waiting)
-            native = not tools or self.engine.knows_tools
-            messages = messages if native else own_offer(messages, tools)
+            messages, native = self.messages + self.waiting, not tools or self.engine.knows_tools
+            messages = messages if native else own_offer(plain_messages(messages), tools)
             turn = Turn(messages, sampling, self.reply.dropped_turns)
             turn.tools = tools if native else []
             turn.shown, turn.cancelled = shown, self.background and self.background.cancelled

@@ -164,17 +164,6 @@ class NotebookHandler(Handler):
             self._output.update(bundle, raw=True)
 
 
-class _Callback(PlainHandler):
-    """Gives the answer to a function. The user is still told of notices."""
-
-    def __init__(self, function: Callable[[str], object]) -> None:
-        super().__init__()
-        self._function = function
-
-    def text(self, piece: str) -> None:
-        self._function(piece)
-
-
 def as_handler(handler: Handler | Callable[[str], object] | None) -> Handler:
     """The handler given, or the one that suits where this code runs."""
     if isinstance(handler, Handler):
@@ -184,7 +173,9 @@ def as_handler(handler: Handler | Callable[[str], object] | None) -> Handler:
         return NotebookHandler() if live else PlainHandler()
     if not callable(handler) or isinstance(handler, type):
         raise TypeError("handler must be a Handler object, or a function that takes text.")
-    return _Callback(handler)
+    plain: Any = PlainHandler()  # the user is still told of notices
+    plain.text = handler
+    return plain
 
 
 class _ShownText(ShownOnce, str):

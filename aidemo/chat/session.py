@@ -171,7 +171,7 @@ class ChatSession:
                 print(f"[What {path.name} held before is kept in {kept}]", file=sys.stderr)
             self._files[path.resolve()] = saved
             if cache:
-                self._engine.save_state(self._turn(""), _cache_path(path))
+                self._engine.save_state(self._turn(""), Path(f"{path}.kv"))
 
     @classmethod
     def load(cls, path: str | Path, llm: Any, **options: Any) -> "ChatSession":
@@ -183,7 +183,7 @@ class ChatSession:
         chat._files[path.resolve()], chat._other_keys = saved, saved.other_keys
         if system is not None:
             chat.system = system
-        chat._engine.load_state(_cache_path(path))
+        chat._engine.load_state(Path(f"{path}.kv"))
         return chat
 
     def _turn(self, text: str, images: Iterable[Any] = ()) -> Turn:
@@ -263,7 +263,3 @@ def _question(text: str | None, images: Any) -> list[Message]:
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _cache_path(path: Path) -> Path:
-    return path.with_name(path.name + ".kv")

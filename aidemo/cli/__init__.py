@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from aidemo.cli import chat, doctor, machine, model_files
+from aidemo.cli import chat, machine, model_files
 from aidemo.wording import printable
 
 app = typer.Typer(
@@ -23,8 +23,8 @@ for command in (
     model_files.inspect,
     model_files.quantize,
     model_files.compare,
-    doctor.doctor,
-    doctor.repair,
+    model_files.doctor,
+    model_files.repair,
 ):
     app.command()(command)
 

@@ -24,7 +24,7 @@ def env(json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> 
 def install(
     dry_run: Annotated[bool, Option("--dry-run", help="Only print the commands.")] = False,
     build: Annotated[bool, Option("--build", help="Compile, whatever is installed.")] = False,
-    wheel: Annotated[Path | None, Option(exists=True, help="Install this wheel.")] = None,
+    wheel: Annotated[Path | None, Option(help="Install this wheel.")] = None,
     arch: Annotated[str, Option(help="GPUs to compile for, such as 75 (a T4) or 75,89.")] = "",
     quick: Annotated[bool, Option("--quick", help="Compile sooner: no flash attention.")] = False,
     jobs: Annotated[int | None, Option(min=1, help="Compilers at once; default: by RAM.")] = None,
@@ -36,7 +36,9 @@ def install(
 
     if wheel and (build or arch or quick or jobs):
         raise typer.BadParameter("--wheel compiles nothing, so it takes no build options.")
-    targets = re.findall(r"[^\s,;]+", arch.replace(".", "").replace("sm_", ""))
+    if wheel and not (wheel := wheel.expanduser().absolute()).is_file():
+        raise typer.BadParameter(f"There is no file {wheel}.")
+    targets = re.findall(r"[^\s,;]+", re.sub(r"\.|sm_?|compute_|-real|a\b", "", arch.lower()))
     if not all(re.fullmatch(r"\d{2,3}", each) for each in targets):
         raise typer.BadParameter(f"--arch takes numbers, not {arch!r}. A T4 is 75, a 4090 is 89.")
     machine = facts.describe()

@@ -1,4 +1,4 @@
-"""`aidemo inspect`, `quantize` and `compare`: read, make and measure a model's files."""
+"""The commands that read, make, measure, examine and repair a model's files."""
 
 import json
 import math
@@ -6,20 +6,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Context, Exit, Option
 
 import aidemo
 from aidemo.files import memory
 from aidemo.files.gguf import Header, read_model, shards
 from aidemo.wording import printable, size
 
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text; sizes are bytes.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Let the model's own Python files run.")]
 
 
 def inspect(
     model: Annotated[str, Argument(help="A GGUF file or shard, or a name: owner/repo:Q4_K_M.")],
     n_ctx: Annotated[int | None, Option(min=0, help="Context to predict for; 0 is all.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON; sizes are bytes.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a GGUF model's header, chat template, tensor types and memory needs."""
     path = aidemo.fetch(model)
@@ -119,7 +120,7 @@ def compare(
     repeats: Annotated[int, Option(help="Timed runs of each model; 0 leaves speed out.")] = 3,
     plot: Annotated[Path | None, Option(help="Draw the result in a .png, .svg or .pdf.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier plot.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    as_json: AsJson = False,
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare the size, speed and quality of versions of one model."""
@@ -147,3 +148,36 @@ def compare(
         with building(plot) as unfinished:
             comparison.plot().savefig(unfinished, dpi=150)
             refuse_to_replace(plot, overwrite)  # It may have appeared during the work.
+
+
+def doctor(
+    model: Annotated[str | None, Argument(help="Without a model: the environment.")] = None,
+    run: Annotated[bool, Option("--run", help="Also load the model and try it.")] = False,
+    base: Annotated[str | None, Option(help="The model that it was made from.")] = None,
+    dtype: Annotated[str | None, Option(help="Run it in float16, bfloat16 or float32.")] = None,
+    trust_remote_code: Trust = False,
+    update: Annotated[bool, Option("--update", help="First get its latest files.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say why a model will not load or talks nonsense."""
+    from aidemo.doctor import diagnose
+
+    report = diagnose(
+        model, run=run, base=base, dtype=dtype, trust_remote_code=trust_remote_code, update=update
+    )
+    print(report.to_json() if as_json else report)
+    raise Exit(0 if report.ok else 1)
+
+
+def repair(
+    model: Annotated[str, Argument(help="The folder whose weights are kept.")],
+    base: Annotated[str, Option(help="The model that it was made from.")],
+    out: Annotated[Path, Option(help="The new folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a new folder from your weights and the base model's other files."""
+    import aidemo.doctor
+
+    report = aidemo.doctor.repair(model, base, out)
+    print(report.to_json() if as_json else report)
+    raise Exit(0 if report.ok else 1)

@@ -46,8 +46,8 @@ def candidates(preset: str, role: str, lang: str, offloads: bool) -> dict[str, s
         tried = ["qwen", FOR_A_CPU[lang]] if offloads else [FOR_A_CPU[lang]]
     if role == "patient" and preset not in FOR_A_CPU.values():
         tried = [FOR_A_CPU[lang]]
-    if role == "tools":  # SmolLM2's template has no place for them
-        tried = ["chinese" if name == "smol" else name for name in tried]
+    if role == "tools":  # the lesson reads the calls of Qwen and Granite by hand
+        tried = [{"smol": "chinese", "mistral": "qwen"}.get(name, name) for name in tried]
     if role == "vision":
         return dict.fromkeys(VISION, tried[0])
     kind = "chat" if role in CHATTING else "source"

@@ -178,7 +178,10 @@ def _with_eyes(folder: Folder, options: Options) -> Any:
     if whole.device.type == "cpu" and hasattr(cutter, "max_image_size"):
         # SmolVLM's kind enlarges any picture to as many as 16 tiles, which takes a CPU a minute.
         cutter.size = {"longest_edge": 2 * cutter.max_image_size["longest_edge"]}
-    return Seeing(whole.model, processor.tokenizer, processor=processor, task="text-generation")
+    device = None if hasattr(whole.model, "hf_device_map") else whole.device  # or it would move
+    return Seeing(
+        whole.model, processor.tokenizer, processor=processor, device=device, task="text-generation"
+    )
 
 
 def placement(folder: Folder) -> Options:

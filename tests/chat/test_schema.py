@@ -165,3 +165,8 @@ def test_forced_text_is_exact_in_other_vocabularies(vocab):
     tokens = Guide(vocabulary.for_grammars(), {"const": value}).follow([])
     text = llm.detokenize(tokens, prev_tokens=[100]).decode(errors="ignore")
     assert len(text) > 20 and json.dumps(value, ensure_ascii=False).startswith(text)
+
+
+def test_ask_many_with_no_room_for_the_opening_fails_each_reply(tiny):
+    replies = ask_many(tiny, [str(n) * 20 for n in range(16)], schema=Person, max_tokens=1)
+    assert all("cut short" in reply.error for reply in replies)

@@ -230,8 +230,11 @@ def test_a_full_gpu_is_no_reason_to_reinstall():
 
 def test_spellings_of_an_architecture(monkeypatch):
     monkeypatch.setattr(facts, "describe", lambda: machine("colab-t4"))
-    result = CliRunner().invoke(app, ["install", "--dry-run", "--arch", "75, 8.9;sm_86 12.0"])
+    result = CliRunner().invoke(app, ["install", "--dry-run", "--arch", "75, 8.9;SM_86 120a-real"])
     assert "for architecture 75, 86, 89, 120" in result.output
+    monkeypatch.setenv("HOME", str(Path(__file__).parent))
+    result = CliRunner().invoke(app, ["install", "--dry-run", f"--wheel=~/{Path(__file__).name}"])
+    assert __file__ in result.output
     for wrong in (["--arch", "T4"], ["--arch", "7"], ["--wheel", "absent.whl"]):
         assert CliRunner().invoke(app, ["install", "--dry-run", *wrong]).exit_code == 2
 

@@ -1,6 +1,5 @@
 """How models write a call of a tool, and our own way for those that know none."""
 
-import copy
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -74,10 +73,9 @@ def find_syntax(render: Callable[..., str]) -> Syntax | None:
     result = {"role": "tool", "tool_call_id": call["id"], "content": "Zq7result"}
     for count in (2, 1):
         asking = {"role": "assistant", "content": "", "tool_calls": [call] * count}
+        chat = [{"role": "user", "content": "Zq7ask"}, asking, *[result] * count]
         with suppress(ValueError, StopIteration):  # the template fails, or has no opening
-            prompt = render(
-                [{"role": "user", "content": "Zq7ask"}, asking, *[result] * count], tools=tools
-            )
+            prompt = render(chat, tools=tools)
             text = prompt[prompt.rindex("Zq7ask") : prompt.index("Zq7result")]
             openings = next(OPENINGS[mark] for mark in OPENINGS if mark in text)
             read = list(read_calls(text[min(text.find(o) for o in openings if o in text) :], tools))
@@ -104,18 +102,13 @@ def _typed(text: str, name: str, key: str, tools: Described) -> Any:
 
 def calls_of(message: Message) -> list[dict[str, Any]]:
     """A message's calls as templates take them."""
-    calls = copy.deepcopy(message.get("tool_calls") or [])
-    try:
-        for call in calls:
-            function = call["function"]
-            call["function"] = {
-                "name": function["name"],
-                "arguments": decoded(function["arguments"]),
-            }
-    except (KeyError, TypeError):
-        raise ValueError(
-            "Each of tool_calls needs a function, with a name and arguments."
-        ) from None
+    calls = []
+    for call in message.get("tool_calls") or []:
+        match call:
+            case {"function": {"name": str(name), "arguments": arguments}}:
+                calls.append(call_entry(0, name, decoded(arguments)) | {"id": call.get("id", "")})
+            case _:
+                raise ValueError("Each of tool_calls needs a function's name and arguments.")
     return calls
 
 

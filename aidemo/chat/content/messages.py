@@ -69,7 +69,7 @@ def with_text(message: Message, text: str) -> Message:
 def every_text(value: Any, change: Callable[[str], str]) -> Any:
     """A copy with each text changed, however deep it lies, as the arguments of a call do."""
     if isinstance(value, dict):
-        return {change(key): every_text(item, change) for key, item in value.items()}
+        return {every_text(key, change): every_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [every_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

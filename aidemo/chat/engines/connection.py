@@ -97,7 +97,7 @@ class Server:
             try:
                 bare = self.count([{"role": "user", "content": "Hi"}], {})
                 asked = [{"role": "user", "content": content}]
-                self._shows[what] = self.count(asked, options) != bare or bare is None
+                self._shows[what] = self.count(asked, options) != bare or not bare
             except ServerError as error:
                 if not re.search(rf"not support.*{what}|{what}.*not support", error.said):
                     return True  # no verdict: the request itself will show what is wrong

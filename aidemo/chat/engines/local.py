@@ -163,8 +163,8 @@ class LocalEngine(Engine):
         """The JSON's opening is known, so it is read together with the prompt."""
         if job.turn and job.turn.schema is not None:
             job.guide = Guide(self.prompter.vocabulary.for_grammars(), job.turn.schema)
-            job.tokens += job.guide.follow([])
-            if len(job.tokens) >= job.limit:
+            job.tokens = (job.tokens + job.guide.follow([]))[: job.limit]
+            if len(job.tokens) == job.limit:
                 job.turn.finish("length")
             job.turn.schema_enforced = True
 

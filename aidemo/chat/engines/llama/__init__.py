@@ -23,9 +23,8 @@ from ..local import Job, LocalEngine, shared_start
 from ..prompter import Prompter, Vocabulary
 from .cache import SharedCache
 from .draft import Drafter
-from .loop import Loop, Slot
+from .loop import SLOTS, Loop, Slot, decode_together, second_context
 from .sampler import Sampler
-from .together import SLOTS, decode_together, second_context
 
 
 def own_template(llm: lib.Llama) -> str | None:
