@@ -15,7 +15,7 @@ from aidemo.checks.finding import BASE, NOT_RUN, Finding, Severity, label, quote
 from aidemo.checks.gguf_header import CONVERT_AGAIN
 from aidemo.checks.template import try_template
 from aidemo.checks.weights import RANDOM, SAVE_AGAIN
-from aidemo.compare.quality import log_softmax
+from aidemo.compare.measure import log_softmax
 from aidemo.doctor.patients import GgufPatient, Patient, TransformersPatient
 from aidemo.files.atomic import building
 from aidemo.runtime.child import StepError, progress_bar, run_step
