@@ -31,11 +31,11 @@ class ServerError(RuntimeError):
 
 
 class NonFiniteLogitsError(RuntimeError):
-    """The model computed NaN or infinity, so any token chosen from it would be garbage."""
+    """The model computed NaN, infinity or one score for all tokens, so any choice is garbage."""
 
     def __init__(self) -> None:
         super().__init__(
-            "The model computed NaN or infinite logits, so its reply would be garbage such as "
-            "'!!!!'. Its weights are damaged, or float16 overflowed: try float32 or bfloat16. "
-            "`aidemo doctor MODEL --run` finds the cause."
+            "The model computed NaN or infinite logits, or equal ones, so its reply would be "
+            "garbage such as '!!!!'. Its weights are damaged, or float16 overflowed: try float32 "
+            "or bfloat16. `aidemo doctor MODEL --run` finds the cause."
         )

@@ -22,7 +22,7 @@ from .handlers import Handler, as_handler, shown_text
 from .reply import Piece, Reply
 from .sampling import checked_sampling
 from .saved import SavedChat, read_chat, user_path, write_chat
-from .stream import Stream
+from .stream import PATIENCE_S, Stream
 from .turn import Turn
 
 
@@ -58,6 +58,7 @@ class ChatSession:
         # Weak, so that a stream which its reader lets go of is ended at once.
         self._open: weakref.ref[Stream] | None = None
         self._lock = new_lock()
+        self._loop_thread: threading.Thread | None = None  # where aask or astream last ran
         self._files: dict[Path, SavedChat] = {}  # what this chat last read or wrote in each
         self._other_keys: dict[str, Any] = {}
         self.system = system
@@ -111,14 +112,14 @@ class ChatSession:
         """`ask` for asyncio. Cancelling it acts like Ctrl-C."""
         from .background import Background
 
-        background = Background()
+        background, self._loop_thread = Background(), threading.current_thread()
         return await background.run(self._ask, text, options, background)
 
     async def astream(self, text: str | None = None, **options: Any) -> AsyncGenerator[str, None]:
         """`stream` for asyncio."""
         from .background import Background
 
-        background = Background()
+        background, self._loop_thread = Background(), threading.current_thread()
         _, events = await background.run(self._begin, text, options, background)
         events.read_for = threading.current_thread()
         try:
@@ -164,7 +165,7 @@ class ChatSession:
         """
         path, options = user_path(path), checked_sampling(self.sampling)
         sampling = {name: getattr(options, name) for name in self.sampling if name != "schema"}
-        with self._lock:
+        with self._locked():
             messages, thinking = plain_messages(self.messages), self._engine.thinking
             saved = SavedChat(messages, sampling, thinking, self._dropped, self._other_keys)
             if kept := write_chat(path, saved, self._files.get(path.resolve())):
@@ -239,10 +240,21 @@ class ChatSession:
                 self._dropped = exchange.reply.dropped_turns
 
     @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """An event loop must not wait for a turn, which may itself be waiting for that loop."""
+        on_loop = threading.current_thread() is self._loop_thread
+        if not self._lock.acquire(timeout=PATIENCE_S if on_loop else -1):
+            raise RuntimeError("A turn is under way in this chat. Await it or cancel it first.")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
     def _between_turns(self) -> Iterator[None]:
         """Have the chat to ourselves, once the turn under way has ended or been abandoned."""
         while True:
-            with self._lock:
+            with self._locked():
                 events = self._open() if self._open else None
                 if events is None or events.give_way():
                     yield

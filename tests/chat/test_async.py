@@ -153,3 +153,13 @@ def test_cancelling_cancels_an_async_tool(granite, dictate):
     dictate(chat, call("sleep"))
     asyncio.run(cancel_after(chat.aask("Hi"), began))
     assert (chat.last_reply.finish_reason, chat.messages[-1]["role"]) == ("interrupted", "tool")
+
+
+def test_the_loop_never_waits_for_a_turn_that_waits_for_the_loop(granite, dictate, monkeypatch):
+    async def forget():
+        chat.reset()
+
+    monkeypatch.setattr("aidemo.chat.session.PATIENCE_S", 0.01)
+    chat = session(granite, tools=[forget])
+    dictate(chat, [call("forget"), "No."])
+    assert "turn is under way" in asyncio.run(chat.aask("Hi")).tool_calls[0].result

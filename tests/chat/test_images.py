@@ -36,7 +36,7 @@ def saved(image, kind, **options):
 
 
 def as_sent(image):
-    return open_image(image_part(image)["image_url"]["url"])[0]
+    return open_image(image_part(image)["image_url"]["url"])
 
 
 def session(llm, **options):

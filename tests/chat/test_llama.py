@@ -105,8 +105,9 @@ def test_a_real_loop_is_stopped(tiny):
     assert chat.ask("Hi").finish_reason == "loop"
 
 
-def test_non_finite_logits_are_an_error(tmp_path):
-    chat = session(load_tiny(write_tiny(tmp_path / "nan.gguf", scale=np.inf)))
+@pytest.mark.parametrize("scale", [np.inf, 0])  # with no weights, all logits are equal
+def test_non_finite_logits_are_an_error(tmp_path, scale):
+    chat = session(load_tiny(write_tiny(tmp_path / "nan.gguf", scale=scale)))
     with pytest.raises(NonFiniteLogitsError, match="doctor"):
         chat.ask("Hi")
     assert chat.messages == []

@@ -17,16 +17,15 @@ LONGEST_SIDE = 2048  # models look at no more than this
 
 def image_part(image: Any) -> dict[str, Any]:
     """`image` is a path, the bytes of a file, a data: URL or a PIL image."""
-    picture, lossy = open_image(image)
-    kind, file = "jpeg" if lossy else "png", io.BytesIO()
+    picture, file = open_image(image), io.BytesIO()
+    kind = "jpeg" if picture.width * picture.height > 2**19 else "png"  # about a megabyte at most
     picture.info.clear()
     picture.save(file, kind, quality=90, compress_level=3)
     url = f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def open_image(image: Any) -> tuple[Any, bool]:
-    """The picture in RGB, and whether it was a JPEG."""
+def open_image(image: Any) -> Any:
     pil, name = library("PIL.Image", "Images need", "pillow"), "The image"
     if isinstance(image, str) and image.startswith("data:"):
         image = base64.b64decode(image.partition(",")[2])
@@ -44,7 +43,7 @@ def open_image(image: Any) -> tuple[Any, bool]:
             image = pil.open(io.BytesIO(image), formats=FORMATS)
         if not 0 < image.width * image.height <= MOST_PIXELS:
             raise ValueError(f"it has {image.size} pixels, and the limit is {MOST_PIXELS:,}")
-        return _upright(image), image.format in ("JPEG", "MPO")
+        return _upright(image)
     except (OSError, ValueError, SyntaxError, pil.DecompressionBombError) as error:
         cause = "its format is unknown" if isinstance(error, pil.UnidentifiedImageError) else error
         raise ValueError(f"{name} cannot be used: {cause}. Save it anew as JPEG or PNG.") from None

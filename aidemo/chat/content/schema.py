@@ -47,8 +47,6 @@ def parse(reply: Reply, schema: Any, enforced: bool) -> Any:
                 raise ValueError(error.message)
         return value
     except (ValueError, RecursionError) as error:
-        raise SchemaError(
-            f"The reply {reply.text[:200]!r} does not satisfy the schema: {error}\n"
-            "The engine did not enforce that part. Say it in the question too, or list the "
-            "allowed values with enum."
-        ) from error
+        cause = f"The reply {reply.text[:200]!r} does not satisfy the schema: {error}"
+        fix = "The engine did not enforce that part. Say it in the question too, or use an enum."
+        raise SchemaError(f"{cause}\n{fix}") from error

@@ -6,7 +6,6 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-from ..forks import new_lock
 from ..turn import Turn
 
 Steps = Generator[None, None, None]  # work that pauses, so that its caller can show or stop it
@@ -15,13 +14,11 @@ Steps = Generator[None, None, None]  # work that pauses, so that its caller can 
 class Engine(ABC):
     """One chat's way to a model. Several engines may share the same model."""
 
+    lock: Any  # held while it uses the model
     context_size: int | None = None  # how much of the context this chat uses
     longest_context: int | None = None
     thinking: bool | None = None
     knows_tools: Any = False  # whether the template has a place for them that we can read
-
-    def __init__(self) -> None:
-        self.lock = new_lock()
 
     @abstractmethod
     def steps(self, turn: Turn) -> Steps:

@@ -1,6 +1,7 @@
 """What the two engines that run in this process share: a turn as a job over token ids."""
 
 import hashlib
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from ..content.calls import MARKERS
 from ..content.messages import Message, text_of
-from ..errors import ContextOverflowError
+from ..errors import ContextOverflowError, NonFiniteLogitsError
 from ..sampling import ESCAPE_PENALTY, PENALTY_WINDOW
 from ..turn import Turn
 from ..window import choose_dropped
@@ -79,6 +80,9 @@ class Job:
 
     def steer(self, logits: Any) -> None:
         """Change the logits, a numpy array, before a token is sampled from them."""
+        best = logits[logits.argmax()]  # argmax stops at the first NaN
+        if not math.isfinite(best) or (best == logits[0] and best == logits.min()):
+            raise NonFiniteLogitsError
         # A penalty from the first token on would spoil copies and edits, so the default waits.
         if self.turn and self.turn.loop.circling and self.turn.sampling.repeat_penalty is None:
             for token in set(self.recent()):

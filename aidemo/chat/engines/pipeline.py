@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import torch
 import transformers
 
-from ..errors import NonFiniteLogitsError, library
+from ..errors import library
 from ..forks import new_lock
 from ..sampling import Sampling
 from ..shelf import Shelf, State
@@ -65,8 +65,6 @@ def sampler(options: Sampling) -> Callable[[Job, Any], int]:
     random = torch.Generator().manual_seed(seed)
 
     def sample(job: Job, logits: Any) -> int:
-        if not logits.max().isfinite():
-            raise NonFiniteLogitsError
         job.steer(logits.numpy())
         scores, seen = logits[None], torch.tensor([job.recent()], dtype=torch.long)
         for stage in stages:
@@ -134,9 +132,7 @@ class PipelineEngine(LocalEngine):
         # A token's text can depend on its neighbours, so the piece before it is decoded too.
         before: list[int] = []
         pending: list[int] = []
-
-        def decode(tokens: list[int]) -> str:
-            return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
 
         def to_text(token: int) -> str:
             if token in hidden:

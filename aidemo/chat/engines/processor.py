@@ -38,6 +38,6 @@ class Processor:
         return tokens
 
     def _run(self, urls: list[str]) -> dict[str, Any]:
-        text, images = self._placeholder * len(urls), [open_image(url)[0] for url in urls]
+        text, images = self._placeholder * len(urls), [open_image(url) for url in urls]
         inputs = self._process([images], [text], add_special_tokens=False, return_tensors="pt")
         return dict(inputs.to(self._model.device, dtype=self._model.dtype))

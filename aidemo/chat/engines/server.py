@@ -9,12 +9,12 @@ from typing import Any
 from ..content.calls import OPENINGS, calls_of, decoded, described, in_words
 from ..content.messages import Message, every_text, images_of, text_of, with_text
 from ..errors import ContextOverflowError, SchemaError, ServerError, TemplateError
+from ..forks import new_lock
 from ..turn import Turn
 from . import Engine, Steps
 from .connection import Server
 
 PARALLEL_REQUESTS = 16
-_FAILED_ENDINGS = ("abort", "error", "content_filter")
 _ABOUT_SCHEMA = re.compile(r"response_format|schema|grammar", re.I)
 # Fields that a reply can do without. The last two are in the standard, but not on every server.
 _OPTIONAL = re.compile(
@@ -35,8 +35,7 @@ class ServerEngine(Engine):
     def __init__(self, server: Server, template: str | None, thinking: bool | None) -> None:
         if template is not None:
             raise TemplateError("A server applies its own template. Set it when you start it.")
-        super().__init__()
-        self.server, self.thinking = server, thinking
+        self.server, self.thinking, self.lock = server, thinking, new_lock()
         self._last: list[Message] = []
         self._counted: tuple[list[Message], Any, int] = ([], None, 0)
         self._told: set[str] = set()
@@ -184,7 +183,7 @@ def _read(chunks: Any, turn: Turn, dropped: int, added: str) -> Steps:
             "Look in its log. llama_cpp.server needs --interrupt_requests false to serve "
             "more than one user."
         )
-    if reason in _FAILED_ENDINGS:
+    if reason in ("abort", "error", "content_filter"):
         raise RuntimeError(f"The server gave up on the reply ({reason}). Look in its log.")
     if reason == "length" and turn.reply.first_token_s is None and not turn.reply.new_tokens:
         fix = "Shorten the message, or give it a larger context."

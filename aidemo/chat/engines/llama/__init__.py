@@ -83,6 +83,7 @@ def identity(llm: lib.Llama) -> str:
     names = [field[0] for field in llm.context_params._fields_]
     names = [name for name in names if name.startswith(("rope", "yarn", "type_", "att", "flash"))]
     settings = [getattr(llm.context_params, name) for name in names]
+    settings += [getattr(llm, "image_tokens", None), llm.model_params.n_gpu_layers != 0]
     facts = (lib.__version__, files, settings, llm.lora_scale, llm.kv_overrides, llm.metadata)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 

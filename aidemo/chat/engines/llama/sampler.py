@@ -1,7 +1,6 @@
 """Choosing the next token with llama.cpp's samplers."""
 
 import ctypes
-import math
 import secrets
 import weakref
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import llama_cpp as lib
 import numpy as np
 
-from ...errors import NonFiniteLogitsError
 from ...sampling import PENALTY_WINDOW, Sampling
 from ..local import Job
 
@@ -55,8 +53,5 @@ class Sampler:
     def sample(self, ctx: Any, row: int) -> int:
         """Choose what follows the token in this row of the batch that was just decoded."""
         address = ctypes.addressof(lib.llama_get_logits_ith(ctx, row).contents)
-        logits = np.frombuffer(self._row.from_address(address), np.float32)
-        if not math.isfinite(logits[logits.argmax()]):  # argmax stops at the first NaN
-            raise NonFiniteLogitsError
-        self._job.steer(logits)
+        self._job.steer(np.frombuffer(self._row.from_address(address), np.float32))
         return lib.llama_sampler_sample(self._chain, ctx, row)

@@ -62,7 +62,7 @@ class Vision:
 
     def _cut_up(self, url: str) -> list[Any]:
         if url != self._url:
-            image, self._url = open_image(url)[0], ""
+            image, self._url = open_image(url), ""
             pixels: Any = np.ctypeslib.as_ctypes(np.array(image).ravel())
             bitmap = mtmd.mtmd_bitmap_init(image.width, image.height, pixels)
             text = mtmd.mtmd_input_text(text=mtmd.mtmd_default_marker(), parse_special=True)
