@@ -10,7 +10,7 @@ from aidemo.chat.turn import Turn
 def written(text, rng, question="Hi", opened="", **sampling):
     """Write `text` into a turn in random pieces, and give the reply."""
     turn = Turn([{"role": "user", "content": question}], Sampling(**sampling))
-    turn.begin_inside(opened)
+    turn.begin(opened)
     while text and not turn.finished:
         cut = rng.randint(1, 6)
         turn.write(text[:cut])
