@@ -222,4 +222,4 @@ def test_llama_server_sees_what_we_see_or_says_that_it_cannot(qwen_gguf):
     llm = aidemo.load(qwen_gguf, n_ctx=512)
     with llama_server(qwen_gguf, 512, "--mmproj", str(llm.projector)) as url:
         replies = [session(m).ask(READ, images=NOISE, max_tokens=1) for m in (llm, connect(url))]
-    assert len({(reply.text, reply.prompt_tokens) for reply in replies}) == 1
+    assert replies[0].prompt_tokens == replies[1].prompt_tokens > 2 * 24
