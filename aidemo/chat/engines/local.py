@@ -193,6 +193,7 @@ class LocalEngine(Engine):
                 return None
             return self.tokens(messages, turn)
 
+        @cache
         def size(dropped: int) -> int:
             return cells_for(made[0]) if (made := prompt(dropped)) else context + 1
 

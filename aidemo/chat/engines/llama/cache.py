@@ -98,8 +98,8 @@ class SharedCache:
             and self.shelf.make_room(lib.llama_state_seq_get_size(self.loop.ctx, 0))
         ):
             self.shelf.put(last_chat, self.snapshot(held))
-        if own and usable(own.tokens) > keep:
+        if own and (reusable := usable(own.tokens)) > keep:
             loaded = lib.llama_state_seq_set_data(self.loop.ctx, _pointer(own.cache), own.size, 0)
-            keep = usable(own.tokens) if loaded else 0
+            keep = reusable if loaded else 0
         job.reuse(keep if self.loop.cut(0, keep) else 0)
         self._job, self._chat = job, weakref.ref(chat)
